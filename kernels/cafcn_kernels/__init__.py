@@ -1,0 +1,1 @@
+"""The CUDA co-attention kernel and its TensorRT plugin."""
