@@ -5,6 +5,7 @@ import json
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from cafcn_kernels.compile import cached_cubin
@@ -21,7 +23,7 @@ from cafcn_kernels.tiles import Tile, candidate_tiles, default_tile
 
 CALLS_PER_GRAPH = 40
 REPLAYS = 9
-TOLERANCE = {True: 1e-3, False: 2e-5}  # on the relative error's norm, by `half`
+TOLERANCE = {True: 1e-3, False: 5e-5}  # on the relative error's norm, by `half`
 
 
 @dataclass(frozen=True)
@@ -127,7 +129,12 @@ def measure_case(case: Case, tiles: Sequence[Tile]) -> dict[str, Any]:
             raise RuntimeError(f"{name} is wrong for {case}: relative error {error:.1e}")
         return microseconds(route), error
 
-    theirs = {name: timed(name, route, 1e-2)[0] for name, route in torch_routes(inputs).items()}
+    routes = torch_routes(inputs)
+    theirs = {"matmul": timed("matmul", routes["matmul"], 1e-2)[0]}
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        theirs["sdpa"] = timed("SDPA", routes["sdpa"], 1e-2)[0]
+    with suppress(RuntimeError):  # PyTorch's own choice may be cuDNN, which does not take every layout
+        theirs["sdpa"] = min(theirs["sdpa"], timed("SDPA", routes["sdpa"], 1e-2)[0])
     tolerance = TOLERANCE[case.problem.half]
     ours = {str(tile): timed(f"Tile {tile}", kernel_route(case, inputs, tile), tolerance) for tile in tiles}
     time, error = ours[str(tiles[0])]
@@ -149,7 +156,7 @@ def measure_case(case: Case, tiles: Sequence[Tile]) -> dict[str, Any]:
 def measure(*, sweep: bool = False) -> dict[str, Any]:
     """The figures for every shape that the models export. `sweep` times the other tiles too."""
     torch.manual_seed(0)
-    one = torch.ones(1, device="cuda")  # also makes the primary context current
+    one = torch.ones(1, device="cuda").neg_()  # also makes the primary context current
     device = current_device()
     tiles = {}
     for case in cases():

@@ -18,8 +18,8 @@
 
 DEVICE void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
   asm volatile("mma.sync.aligned." MMA_FORM " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
 DEVICE unsigned pack_halves(float low, float high) {
@@ -31,6 +31,33 @@ DEVICE unsigned pack_halves(float low, float high) {
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// Plain loads would be marked read-only, and those the compiler moves past issue_loads.
+DEVICE void load_words(unsigned (&w)[1], const void* from) {
+  asm volatile("ld.global.b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
+}
+DEVICE void load_words(unsigned (&w)[2], const void* from) {
+  asm volatile("ld.global.v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+}
+DEVICE void load_words(unsigned (&w)[4], const void* from) {
+  asm volatile("ld.global.v4.b32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+               : "l"(from));
+}
+
+// The compiler would split a plain assignment into single words.
+DEVICE void store_words(void* to, const unsigned (&w)[2]) {
+  asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(to), "r"(w[0]), "r"(w[1]));
+}
+DEVICE void store_words(void* to, const unsigned (&w)[4]) {
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}
+
+// Keeps the loads above it from being put off until their first use, where each would cost a round trip.
+// The assembler schedules across a lone barrier, but not across a loop, even one that never runs.
+DEVICE void issue_loads() {
+  for (unsigned height = blockDim.y; height > 1; height /= 2) __syncwarp();
 }
 #endif
 
@@ -60,9 +87,15 @@ constexpr int CHUNKS = ceil_div(M, 8 * TILES);
 constexpr int WIDTH = smaller(TILE_CHANNELS / 8, 2 * PER_WORD);
 constexpr int GROUPS = TILE_CHANNELS / (8 * WIDTH);
 
-// As much of V as the registers can spare is requested before the softmax, to hide its latency.
-constexpr int SPARE_REGISTERS = THREADS > 256 ? 16 : 64;
-constexpr int EARLY_GROUPS = smaller(GROUPS, SPARE_REGISTERS / (2 * TILES * WIDTH / PER_WORD));
+// Operands are requested as early as the registers allow: K and then V at the start, and more of V
+// once the scores have freed K's registers.
+constexpr int SPARE = (THREADS > 256 ? 128 : 255) - 36 - 8 * DEPTH_STEPS - 6 * TILES -
+                      (R > TILE_SPLITS || CHUNKS > 1 ? TILE_CHANNELS / 2 : 0);
+constexpr int STEP_REGISTERS = 4 * TILES, GROUP_REGISTERS = 2 * TILES * WIDTH / PER_WORD;
+constexpr int EARLY_STEPS = SPARE > 0 ? smaller(DEPTH_STEPS, SPARE / STEP_REGISTERS) : 0;
+constexpr int EARLY_GROUPS =
+    SPARE > 0 ? smaller(GROUPS, (SPARE - EARLY_STEPS * STEP_REGISTERS) / GROUP_REGISTERS) : 0;
+constexpr int MIDWAY_GROUPS = SPARE > 0 ? smaller(GROUPS, SPARE / GROUP_REGISTERS) : 0;
 
 constexpr float LOWEST = -3.402823466e38f;
 constexpr float LOG2_E = 1.442695041f;
@@ -70,7 +103,7 @@ constexpr float LOG2_E = 1.442695041f;
 constexpr float GAIN = IS_HALF && (R > 1 || CHUNKS > 1) ? 1024.f : 1.f;
 
 template <int N>
-struct alignas(4 * N) Words {
+struct Words {
   unsigned at[N];
 };
 
@@ -84,31 +117,40 @@ using Values = Words<WIDTH / PER_WORD>[TILES][2];
 using Scores = float[TILES][4];  // In a tile: [query g or g + 8][key 2t or 2t + 1], for lane 4g + t.
 using Sums = float[WIDTH][4];
 
-// N elements of a row of LENGTH, and zeros past its end. The callers cover the row in steps of SPAN.
+DEVICE unsigned load_word(const void* from) {
+  unsigned word[1];
+  load_words(word, from);
+  return word[0];
+}
+
+// N elements from `column` of a row of LENGTH, and zeros past its end. Callers cover rows in steps of SPAN.
 template <int N, int LENGTH, int SPAN, class T>
-DEVICE Words<N * sizeof(T) / 4> load(const T* __restrict__ row, int column) {
-  using Vector = Words<N * sizeof(T) / 4>;
-  constexpr int per_word = 4 / sizeof(T);
-  Vector vector = {};
+DEVICE Words<N * sizeof(T) / 4> load(const T* from, int column) {
+  Words<N * sizeof(T) / 4> vector = {};
   if constexpr (LENGTH % N == 0) {
-    if (LENGTH % SPAN == 0 || column < LENGTH) vector = *reinterpret_cast<const Vector*>(row + column);
+    if (LENGTH % SPAN == 0 || column < LENGTH) load_words(vector.at, from);
   } else {
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      if (column + i < LENGTH) vector.at[i / per_word] |= unsigned(row[column + i]) << 16 * (i % per_word);
+    for (int i = 0; i < N; ++i) {
+      if (column + i >= LENGTH) continue;
+      if constexpr (sizeof(T) == 4)
+        vector.at[i] = load_word(from + i);
+      else
+        vector.at[i / 2] |= unsigned(from[i]) << 16 * (i % 2);
+    }
   }
   return vector;
 }
 
-DEVICE void store(Element* __restrict__ row, int column, const Floats<2 * WIDTH>& values, float scale) {
-  using Vector = Words<2 * WIDTH / PER_WORD>;
-  Vector vector;
+DEVICE void store(Element* row, int column, const Floats<2 * WIDTH>& values, float scale) {
+  Words<2 * WIDTH / PER_WORD> vector;
 #pragma unroll
   for (int i = 0; i < 2 * WIDTH / PER_WORD; ++i)
-    vector.at[i] = IS_HALF ? pack_halves(values.at[PER_WORD * i] * scale, values.at[PER_WORD * (i + 1) - 1] * scale)
-                           : __float_as_uint(values.at[i] * scale);
+    vector.at[i] =
+        IS_HALF ? pack_halves(values.at[PER_WORD * i] * scale, values.at[PER_WORD * (i + 1) - 1] * scale)
+                : __float_as_uint(values.at[i] * scale);
   if constexpr (C % (2 * WIDTH) == 0) {
-    if (C % TILE_CHANNELS == 0 || column < C) *reinterpret_cast<Vector*>(row + column) = vector;
+    if (C % TILE_CHANNELS == 0 || column < C) store_words(row + column, vector.at);
   } else {
 #pragma unroll
     for (int i = 0; i < 2 * WIDTH; ++i)
@@ -116,69 +158,108 @@ DEVICE void store(Element* __restrict__ row, int column, const Floats<2 * WIDTH>
   }
 }
 
-// What TF32's 11 bits drop from an FP32 value.
+// An FP32 value is the sum of the 11 bits that TF32 holds and the rest.
+DEVICE unsigned tf32_top(unsigned x) { return x & 0xffffe000u; }
 DEVICE unsigned tf32_rest(unsigned x) {
-  return __float_as_uint(__uint_as_float(x) - __uint_as_float(x & 0xffffe000u));
+  return __float_as_uint(__uint_as_float(x) - __uint_as_float(tf32_top(x)));
 }
 
 // c += a b. Three TF32 products recover nearly all of FP32's precision.
 DEVICE void multiply_add(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-  if constexpr (!IS_HALF) {
-    mma(c, {tf32_rest(a[0]), tf32_rest(a[1]), tf32_rest(a[2]), tf32_rest(a[3])}, b);
-    mma(c, a, {tf32_rest(b[0]), tf32_rest(b[1])});
+  if constexpr (IS_HALF) {
+    mma(c, a, b);
+  } else {
+    const unsigned a_top[] = {tf32_top(a[0]), tf32_top(a[1]), tf32_top(a[2]), tf32_top(a[3])};
+    const unsigned b_top[] = {tf32_top(b[0]), tf32_top(b[1])};
+    mma(c, {tf32_rest(a[0]), tf32_rest(a[1]), tf32_rest(a[2]), tf32_rest(a[3])}, b_top);
+    mma(c, a_top, {tf32_rest(b[0]), tf32_rest(b[1])});
+    mma(c, a_top, b_top);
   }
-  mma(c, a, b);
 }
 
 DEVICE float from_lane(float x, int flip) { return __shfl_xor_sync(0xffffffffu, x, flip); }
 
-// Keys past the end reread the last one and get no probability, which keeps the loads free of branches.
-DEVICE int clamp_key(int tile_start, int offset) {
-  return M % (8 * TILES) == 0 || tile_start + 8 <= M ? tile_start + offset : min(tile_start + offset, M - 1);
-}
+DEVICE bool whole_tile(int tile_start) { return M % (8 * TILES) == 0 || tile_start + 8 <= M; }
 
-DEVICE void load_values(Values& values, const Element* __restrict__ v, int first_key, int channel, int lane) {
-#pragma unroll
-  for (int tile = 0; tile < TILES; ++tile)
-#pragma unroll
-    for (int i = 0; i < 2; ++i)
-      values[tile][i] = load<WIDTH, C, TILE_CHANNELS>(v + clamp_key(first_key + 8 * tile, lane % 4 * 2 + i) * C,
-                                                      channel + lane / 4 * WIDTH);
-}
+// The distance from a lane's own key to key + own_key. Keys past the end reread the last one and get no
+// probability, which keeps the loads free of branches.
+DEVICE int rows_to(int key, int own_key) { return whole_tile(key / 8 * 8) ? key : min(key, M - 1 - own_key); }
 
-DEVICE void score(Scores& scores, const Queries& queries, const Element* __restrict__ k,
-                  const unsigned* __restrict__ bias, int first_key, int lane) {
-  Words<2> offsets[TILES];
+// A lane's first elements of one reference. The rest lie at constant offsets, which cost no instructions.
+struct Reference {
+  const int own_k_key, own_v_key, depth, channel;
+  const Element *k, *v;
+  const unsigned* bias;
+
+  DEVICE Reference(const Element* k, const Element* v, const unsigned* bias, int first_channel, int lane)
+      : own_k_key(lane / 4),
+        own_v_key(lane % 4 * 2),
+        depth(lane % 4 * DEPTH),
+        channel(first_channel + lane / 4 * WIDTH),
+        k(k + (own_k_key * D + depth)),
+        v(v + (own_v_key * C + channel)),
+        bias(bias + own_v_key) {}
+};
+
+// A lane's part of one chunk of a reference.
+struct Chunk {
+  const Reference& from;
+  const int first_key;
+  Words<2> bias[TILES];
+  Words<4> keys[DEPTH_STEPS][TILES];
+  Values values[GROUPS];
+
+  DEVICE Chunk(const Reference& reference, int index) : from(reference), first_key(8 * TILES * index) {
 #pragma unroll
-  for (int tile = 0; tile < TILES; ++tile) {
-    offsets[tile] = load<2, M, 8 * TILES>(bias, first_key + 8 * tile + lane % 4 * 2);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) scores[tile][i] = 0.f;
-  }
-#pragma unroll
-  for (int step = 0; step < DEPTH_STEPS; ++step) {
-    const Words<4>&top = queries[step][0], &bottom = queries[step][1];
-    Words<4> keys[TILES];
+    for (int step = 0; step < EARLY_STEPS; ++step) load_keys(step);
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile)
-      keys[tile] = load<DEPTH, D, 4 * DEPTH>(k + clamp_key(first_key + 8 * tile, lane / 4) * D,
-                                             (4 * step + lane % 4) * DEPTH);
-#pragma unroll
-    for (int i = 0; i < 4; i += 2)
-#pragma unroll
-      for (int tile = 0; tile < TILES; ++tile)
-        multiply_add(scores[tile], {top.at[i], bottom.at[i], top.at[i + 1], bottom.at[i + 1]},
-                     {keys[tile].at[i], keys[tile].at[i + 1]});
+      bias[tile] =
+          load<2, M, 8 * TILES>(from.bias + first_key + 8 * tile, first_key + 8 * tile + from.own_v_key);
   }
+
+  DEVICE void load_keys(int step) {
 #pragma unroll
-  for (int tile = 0; tile < TILES; ++tile)
+    for (int tile = 0; tile < TILES; ++tile)
+      keys[step][tile] = load<DEPTH, D, 4 * DEPTH>(
+          from.k + rows_to(first_key + 8 * tile, from.own_k_key) * D + 4 * DEPTH * step,
+          from.depth + 4 * DEPTH * step);
+  }
+
+  DEVICE void load_values(int group) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const bool real = M % (8 * TILES) == 0 || first_key + 8 * tile + lane % 4 * 2 + i % 2 < M;
-      const float minus_infinity = __uint_as_float(0xff800000u);
-      scores[tile][i] = real ? scores[tile][i] + __uint_as_float(offsets[tile].at[i % 2]) : minus_infinity;
+    for (int tile = 0; tile < TILES; ++tile)
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        values[group][tile][i] = load<WIDTH, C, TILE_CHANNELS>(
+            from.v + rows_to(first_key + 8 * tile + i, from.own_v_key) * C + 8 * WIDTH * group,
+            from.channel + 8 * WIDTH * group);
+  }
+
+  DEVICE void score(Scores& scores, const Queries& queries) {
+    Scores products = {};
+#pragma unroll
+    for (int step = 0; step < DEPTH_STEPS; ++step) {
+      if (step >= EARLY_STEPS) load_keys(step);
+      const Words<4>&top = queries[step][0], &bottom = queries[step][1];
+#pragma unroll
+      for (int i = 0; i < 4; i += 2)
+#pragma unroll
+        for (int tile = 0; tile < TILES; ++tile)
+          multiply_add(products[tile], {top.at[i], bottom.at[i], top.at[i + 1], bottom.at[i + 1]},
+                       {keys[step][tile].at[i], keys[step][tile].at[i + 1]});
     }
-}
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile)
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const int offset = from.own_v_key + i % 2;
+        const bool real = whole_tile(first_key + 8 * tile) || first_key + 8 * tile + offset < M;
+        const float minus_infinity = __uint_as_float(0xff800000u);
+        scores[tile][i] = real ? products[tile][i] + __uint_as_float(bias[tile].at[i % 2]) : minus_infinity;
+      }
+  }
+};
 
 // The running softmax of one query. A finite first peak keeps a row of -inf free of NaN.
 struct Softmax {
@@ -221,13 +302,14 @@ DEVICE void accumulate(Sums& sums, const Scores& p, const Values& values) {
   for (int tile = 0; tile < TILES; tile += PER_WORD)
 #pragma unroll
     for (int i = 0; i < WIDTH; ++i) {
-      const float(&now)[4] = p[tile];
+      const float (&now)[4] = p[tile];
       if constexpr (!IS_HALF) {
         multiply_add(sums[i],
-                     {__float_as_uint(now[0]), __float_as_uint(now[2]), __float_as_uint(now[1]), __float_as_uint(now[3])},
+                     {__float_as_uint(now[0]), __float_as_uint(now[2]), __float_as_uint(now[1]),
+                      __float_as_uint(now[3])},
                      {values[tile][0].at[i], values[tile][1].at[i]});
       } else if (tile + 1 < TILES) {
-        const float(&next)[4] = p[tile + 1];
+        const float (&next)[4] = p[tile + 1];
         multiply_add(sums[i],
                      {pack_halves(now[0], now[1]), pack_halves(now[2], now[3]), pack_halves(next[0], next[1]),
                       pack_halves(next[2], next[3])},
@@ -239,29 +321,31 @@ DEVICE void accumulate(Sums& sums, const Scores& p, const Values& values) {
     }
 }
 
-// sums += share * softmax(Q K^T + bias) V, for one reference.
-DEVICE void attend(Sums (&sums)[GROUPS], const Queries& queries, const Element* __restrict__ k,
-                   const Element* __restrict__ v, const unsigned* __restrict__ bias, float share, int channel,
-                   int lane) {
+// sums += share() * softmax(Q K^T + bias) V. The share is asked for once the loads are under way.
+template <class Share>
+DEVICE void attend(Sums (&sums)[GROUPS], const Queries& queries, const Reference& reference, Share share) {
   Softmax softmax[2];
   Scores scores;
   // Long rows are scored twice. Their totals are then known in time, and all references share the sums.
   if constexpr (CHUNKS > 1) {
 #pragma unroll 1
-    for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-      score(scores, queries, k, bias, 8 * TILES * chunk, lane);
+    for (int index = 0; index < CHUNKS; ++index) {
+      Chunk(reference, index).score(scores, queries);
       softmax[0].absorb(scores, 0);
       softmax[1].absorb(scores, 1);
     }
   }
 #pragma unroll 1
-  for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-    const int first_key = 8 * TILES * chunk;
-    Values values[GROUPS];
-    score(scores, queries, k, bias, first_key, lane);
+  for (int index = 0; index < CHUNKS; ++index) {
+    Chunk chunk(reference, index);
 #pragma unroll
-    for (int group = 0; group < EARLY_GROUPS; ++group)
-      load_values(values[group], v, first_key, channel + 8 * WIDTH * group, lane);
+    for (int group = 0; group < EARLY_GROUPS; ++group) chunk.load_values(group);
+    issue_loads();
+    const float own_share = share();
+    chunk.score(scores, queries);
+#pragma unroll
+    for (int group = EARLY_GROUPS; group < MIDWAY_GROUPS; ++group) chunk.load_values(group);
+    if constexpr (MIDWAY_GROUPS > EARLY_GROUPS) issue_loads();
     if constexpr (CHUNKS == 1) {
       softmax[0].absorb(scores, 0);
       softmax[1].absorb(scores, 1);
@@ -271,30 +355,27 @@ DEVICE void attend(Sums (&sums)[GROUPS], const Queries& queries, const Element* 
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         float& p = scores[tile][i];
-        p = (CHUNKS > 1 ? softmax[i / 2].exponential(p) : p) * softmax[i / 2].scale(share);
+        p = (CHUNKS > 1 ? softmax[i / 2].exponential(p) : p) * softmax[i / 2].scale(own_share);
       }
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
-      if (group >= EARLY_GROUPS) load_values(values[group], v, first_key, channel + 8 * WIDTH * group, lane);
-      accumulate(sums[group], scores, values[group]);
+      if (group >= MIDWAY_GROUPS) chunk.load_values(group);
+      accumulate(sums[group], scores, chunk.values[group]);
     }
   }
 }
 
-DEVICE float total_weight(const float* __restrict__ weights, int lane) {
-  float total = 0.f;
-#pragma unroll
-  for (int first = 0; first < R; first += 32) total += first + lane < R ? weights[first + lane] : 0.f;
+// What turns a weight into a share, given each lane's part of the weights' total.
+DEVICE float unit_share(float total) {
 #pragma unroll
   for (int flip = 16; flip > 0; flip /= 2) total += from_lane(total, flip);
-  return total;
+  return __fdividef(GAIN, fmaxf(total, 1e-30f));
 }
 
 // Bit i of `batched` is set where input i has a batch of its own.
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    coattention(const Element* __restrict__ q, const Element* __restrict__ k, const Element* __restrict__ v,
-                const unsigned* __restrict__ bias, const float* __restrict__ weights, Element* __restrict__ out,
-                unsigned batched) {
+    coattention(const Element* q, const Element* k, const Element* v, const unsigned* bias,
+                const float* weights, Element* out, unsigned batched) {
   const unsigned long long picture = blockIdx.z;
   q += (batched & 1 ? picture : 0) * (P * D);
   k += (batched & 2 ? picture : 0) * (R * M * D);
@@ -309,29 +390,37 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int query = (blockIdx.y * TILE_ROW_WARPS + row_warp) * 16 + lane / 4;
   const int channel = blockIdx.x * TILE_CHANNELS;
 
+  const int depth = lane % 4 * DEPTH;
   Queries queries;
 #pragma unroll
   for (int step = 0; step < DEPTH_STEPS; ++step)
 #pragma unroll
     for (int row = 0; row < 2; ++row)
-      queries[step][row] =
-          load<DEPTH, D, 4 * DEPTH>(q + min(query + 8 * row, P - 1) * D, (4 * step + lane % 4) * DEPTH);
+      queries[step][row] = load<DEPTH, D, 4 * DEPTH>(
+          q + (min(query + 8 * row, P - 1) * D + depth) + 4 * DEPTH * step, depth + 4 * DEPTH * step);
 
-  float weight = weights[split];
-  const float unit = R > 1 ? __fdividef(GAIN, fmaxf(total_weight(weights, lane), 1e-30f)) : 0.f;
+  const auto weight_of = [&](int r) { return __uint_as_float(load_word(weights + r)); };
+  float weight = weight_of(split);
+  float lane_total = R > 1 && lane < R ? weight_of(lane) : 0.f;
+#pragma unroll
+  for (int first = 32; first < R; first += 32) lane_total += first + lane < R ? weight_of(first + lane) : 0.f;
+
+  const auto reference = [&](int r) {
+    return Reference(k + r * (M * D), v + r * (M * C), bias + r * M, channel, lane);
+  };
   Sums sums[GROUPS] = {};
   bool keep = true;
   if constexpr (R == TILE_SPLITS) {
     // A branch would make every load wait for the weight. Work regardless, and drop the result.
-    attend(sums, queries, k + split * (M * D), v + split * (M * C), bias + split * M,
-           R > 1 ? weight * unit : GAIN, channel, lane);
+    attend(sums, queries, reference(split), [&] { return R > 1 ? weight * unit_share(lane_total) : GAIN; });
     keep = weight != 0.f;
   } else {
+    issue_loads();
+    const float unit = unit_share(lane_total);
 #pragma unroll 1
     for (int r = split; r < R; r += TILE_SPLITS) {
-      const float next = weights[min(r + TILE_SPLITS, R - 1)];
-      if (weight != 0.f)
-        attend(sums, queries, k + r * (M * D), v + r * (M * C), bias + r * M, weight * unit, channel, lane);
+      const float next = weight_of(min(r + TILE_SPLITS, R - 1));
+      if (weight != 0.f) attend(sums, queries, reference(r), [&] { return weight * unit; });
       weight = next;
     }
   }

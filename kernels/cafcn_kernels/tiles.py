@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from itertools import product
+from math import prod
 
 from cafcn_kernels.problem import Problem
 
@@ -45,16 +46,15 @@ class Tile:
 
 def default_tile(problem: Problem, batch: int, multiprocessors: int) -> Tile:
     """The finest tile that runs in one wave: latency is lowest when no warp queues behind another."""
-    # Independent of the batch, so that a picture's result is too, bit for bit.
-    splits = min(problem.references, 8)
-    row_warps = (1, 2, 4) if splits == 1 else (1,)
-    for rows, channels in [(1, 16), *((rows, 32) for rows in row_warps), (row_warps[-1], 64)]:
-        tile = Tile(channels, rows, splits)
-        across, down, _ = tile.grid(problem, batch)
-        if across * down * batch <= multiprocessors:
-            return tile
-    widest = Tile(128, row_warps[-1], splits)
-    return widest if problem.half and splits == 1 and problem.channels > 64 else tile
+    # Independent of the batch, so that a picture's result is too, bit for bit. Sixteen warps leave
+    # too few registers for FP32.
+    splits = min(problem.references, 16 if problem.half else 8)
+    if splits == 1:
+        tiles = [Tile(16), Tile(32), Tile(32, 2), Tile(32, 4), Tile(64, 4), Tile(128, 4)]
+    else:
+        tiles = [Tile(channels, 1, splits) for channels in CHANNEL_CHOICES]
+    tiles = [tile for tile in tiles if tile.fits(problem) and tile.channels <= max(problem.channels, 32)]
+    return next((tile for tile in tiles if prod(tile.grid(problem, batch)) <= multiprocessors), tiles[-1])
 
 
 def candidate_tiles(problem: Problem) -> list[Tile]:

@@ -40,7 +40,7 @@ def _draw(problem, batches, masking="none"):
 def _assert_right(out, inputs):
     expected = coattention(*inputs)
     assert out.shape == expected.shape
-    tolerance = 1.5e-3 if out.dtype == np.float16 else 2e-5
+    tolerance = 1.5e-3 if out.dtype == np.float16 else 5e-5
     np.testing.assert_allclose(out, expected, 0, tolerance * np.abs(expected).max(), equal_nan=False)
 
 

@@ -41,6 +41,7 @@ float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 float __fdividef(float a, float b) { return a / b; }
 float fast_exp2(float x) { return exp2f(x); }
+void issue_loads() {}
 void __syncthreads() { pthread_barrier_wait(&block_barrier); }
 
 float __shfl_xor_sync(unsigned, float x, int flip) {
@@ -52,6 +53,18 @@ unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   unsigned result = 0;
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
   return result;
+}
+
+template <int N>
+void load_words(unsigned (&words)[N], const void* from) {
+  if ((size_t)from % sizeof words) abort();
+  for (int i = 0; i < N; ++i) words[i] = ((const unsigned*)from)[i];
+}
+
+template <int N>
+void store_words(void* to, const unsigned (&words)[N]) {
+  if ((size_t)to % sizeof words) abort();
+  for (int i = 0; i < N; ++i) ((unsigned*)to)[i] = words[i];
 }
 
 unsigned pack_halves(float low, float high) {

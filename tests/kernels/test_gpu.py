@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 pytest.importorskip("cuda.bindings")
-torch = pytest.importorskip("torch")
+pytest.importorskip("torch")
+
+import torch
 
 from cafcn_kernels.errors import KernelError
 from cafcn_kernels.launch import Kernel
