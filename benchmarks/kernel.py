@@ -173,9 +173,7 @@ def measure(*, sweep: bool = False) -> dict[str, Any]:
 
 
 def print_table(report: dict[str, Any]) -> None:
-    print(
-        f"{report['gpu']}, torch {report['torch']}. A one-element kernel takes {report['floor_us']:.2f} us."
-    )
+    print(f"{report['gpu']}, torch {report['torch']}. A one-element kernel takes {report['floor_us']:.2f} us.")
     print("shape   type  R  B     tile  kernel  matmul    sdpa  ratio    error")
     for row in report["rows"]:
         print(

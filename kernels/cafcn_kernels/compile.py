@@ -60,9 +60,7 @@ def build(problem: Problem, tile: Tile, architecture: int) -> Build:
     options = [f"-arch=sm_{architecture}", "-std=c++17", "--ptxas-options=-v", *definitions(problem, tile)]
     if (major, minor) >= (12, 9):
         options.append("--no-cache")  # a hit in the driver's cache would come without the report
-    program = checked(
-        nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], []), "start NVRTC"
-    )
+    program = checked(nvrtc.nvrtcCreateProgram(SOURCE.read_bytes(), SOURCE.name.encode(), 0, [], []), "start NVRTC")
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         raw_log = bytes(checked(nvrtc.nvrtcGetProgramLogSize(program), "size NVRTC's log"))

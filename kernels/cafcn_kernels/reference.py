@@ -4,9 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 
-def coattention(
-    q: ArrayLike, k: ArrayLike, v: ArrayLike, bias: ArrayLike, weights: ArrayLike
-) -> NDArray[np.float64]:
+def coattention(q: ArrayLike, k: ArrayLike, v: ArrayLike, bias: ArrayLike, weights: ArrayLike) -> NDArray[np.float64]:
     """The weighted mean over references of `softmax(Q Kᵀ + bias) V`.
 
     A reference of weight 0 is ignored, whatever it holds. One whose bias is all -inf attends to zeros.

@@ -17,11 +17,7 @@ SHAPES = [(8, 256, 128), (1, 1, 32, 128), (1, 1, 32, 64), (8, 1, 32), (1, 1)]
 
 def create(fields, phase):
     register(trt)
-    return (
-        trt.get_plugin_registry()
-        .get_creator(OP_TYPE, VERSION, NAMESPACE)
-        .create_plugin("node", fields, phase)
-    )
+    return trt.get_plugin_registry().get_creator(OP_TYPE, VERSION, NAMESPACE).create_plugin("node", fields, phase)
 
 
 @pytest.fixture
@@ -50,9 +46,7 @@ def test_comes_back_from_its_serialised_fields(plugin):
         "1",
         "cafcn",
     )
-    assert isinstance(
-        loaded.get_capability_interface(trt.PluginCapabilityType.RUNTIME), trt.IPluginV3OneRuntime
-    )
+    assert isinstance(loaded.get_capability_interface(trt.PluginCapabilityType.RUNTIME), trt.IPluginV3OneRuntime)
     assert loaded.num_outputs == 1
 
 

@@ -1,0 +1,3 @@
+from cafcn_deploy.cli import main
+
+main()

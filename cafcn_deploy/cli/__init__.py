@@ -1,0 +1,56 @@
+"""The `cafcn-deploy` command. Each subcommand imports what it needs only when it runs."""
+
+import logging
+import os
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from cafcn_deploy import __version__
+from cafcn_deploy.cli import build_engine, evaluate, export, run, train
+from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
+from cafcn_deploy.errors import CafcnError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("run")(run.command)
+app.command("build-engine")(build_engine.command)
+app.command("eval")(evaluate.command)
+app.command("train")(train.command)
+app.command("export")(export.command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"cafcn-deploy {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Mask the object that a group of photos or a camera has in common.
+
+    Start with: cafcn-deploy run --group FOLDER
+    """
+
+
+def main() -> None:
+    log = logging.getLogger("cafcn_deploy")
+    log.addHandler(Handler())
+    log.setLevel(logging.INFO)
+    warnings.filterwarnings("ignore", module="PIL")  # what matters in a photo is an error that names it
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
+    # Our own threads fill the cores, and NumPy's idle ones would spin beside them at start-up.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="cafcn-deploy")
+    except CafcnError as error:
+        say(f"error: {error}")
+        sys.exit(NOTHING_RAN)
+    except OSError as error:
+        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
+        sys.exit(NOTHING_RAN)

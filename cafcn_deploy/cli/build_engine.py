@@ -1,0 +1,59 @@
+"""`cafcn-deploy build-engine`."""
+
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from cafcn_deploy.choices import Attention
+from cafcn_deploy.cli import options
+from cafcn_deploy.cli.terminal import printable
+
+if TYPE_CHECKING:
+    from cafcn_deploy.engine.build import Trial
+
+
+def command(
+    calibration: Annotated[
+        Path | None, typer.Option(help="Your own photos, in this folder and below, to set INT8's ranges.")
+    ] = None,
+    attention: Annotated[Attention, typer.Option(help="Our CUDA kernel, or the runtime's own operators.")] = "auto",
+    out: Annotated[Path | None, typer.Option(help="Also write the engine and its model here, for --model.")] = None,
+    model: options.Model = "edge",
+    backend: options.Backend = "auto",
+    precision: options.Precision = "auto",
+) -> None:
+    """Compile a model for this machine, check it against FP32, and make it the engine that `run` uses."""
+    from cafcn_deploy.bundle import check_replaceable, open_bundle
+    from cafcn_deploy.engine.cache import build_engine
+    from cafcn_deploy.engine.record import Request
+    from cafcn_deploy.files import replacing_folder
+    from cafcn_deploy.manifest import ENGINE_FOLDER, MANIFEST
+
+    bundle = open_bundle(model)
+    if out is None and (bundle.folder / ENGINE_FOLDER).exists():
+        out = bundle.folder  # its own engine would otherwise go on being used
+    if out:
+        check_replaceable(out)
+    engine = build_engine(bundle, Request(backend, precision, attention), calibration, _report)
+    if out:
+        with replacing_folder(out) as folder:
+            for name in (MANIFEST, *bundle.manifest.files):
+                shutil.copyfile(bundle.folder / name, folder / name)
+            shutil.copytree(engine.folder, folder / ENGINE_FOLDER)
+    print(printable(f"Chose {engine.record.variant}: {out or engine.folder}"))
+
+
+def _report(trial: "Trial") -> None:
+    facts = []
+    if engine := trial.engine:
+        facts.append(f"{engine.size / 1e6:6.1f} MB")
+        if engine.record.difference is None:
+            facts.append("unchecked: it cannot run here, and is checked at its first load")
+        else:
+            facts.append(f"difference from FP32 {engine.record.difference:.5f}")
+            facts.append(f"latency {engine.record.milliseconds:7.2f} ms")
+    if trial.failure:
+        facts.append(f"FAILED: {trial.failure}")
+    print(printable(f"{trial.variant!s:<18} " + "   ".join(facts)), flush=True)

@@ -1,0 +1,32 @@
+"""`cafcn-deploy train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from cafcn_deploy.cli.terminal import needs_extra, progress, say
+
+
+def command(
+    recipe: Annotated[str, typer.Argument(help="edge, large, cafcn, icnet, or a TOML file.")],
+    data: Annotated[list[Path], typer.Option(metavar="DATASET...", help="One or more labelled datasets.")],
+    out: Annotated[Path, typer.Option(help="The run's folder. If it holds this run already, training resumes.")],
+    more_data: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
+    max_steps: Annotated[int | None, typer.Option(min=0, help="Stop after this step, to resume later.")] = None,
+    minutes: Annotated[float | None, typer.Option(min=0, help="Fit the rest of the schedule into this time.")] = None,
+    init: Annotated[str | None, typer.Option(help="Fine-tune this model: edge, large, a bundle or a run.")] = None,
+) -> None:
+    """Train or fine-tune a model, on a GPU if there is one."""
+    with needs_extra("train"):
+        from cafcn_training.loop import train
+        from cafcn_training.recipe import read_recipe
+
+    chosen = read_recipe(recipe, fine_tune=init is not None)
+    with progress(1) as show:
+        for state in train(chosen, [*data, *(more_data or ())], out, init, max_steps, minutes):
+            line = f"step {state.step}: " + ", ".join(f"{name} {value}" for name, value in state.figures.items())
+            show(state.done, line)
+            if len(state.figures) > 1:
+                say(line)
+    say(f"The run is in {out}. Next: cafcn-deploy export {out} --out BUNDLE")

@@ -1,0 +1,91 @@
+"""Finds the photos in folders, and names what is made from them."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from natsort import natsorted
+
+from cafcn_deploy.errors import InputError
+
+PHOTO_SUFFIXES = frozenset(
+    [
+        ".jpg",
+        ".jpeg",
+        ".jpe",
+        ".jfif",
+        ".mpo",
+        ".png",
+        ".heic",
+        ".heif",
+        ".hif",
+        ".avif",
+        ".webp",
+        ".tif",
+        ".tiff",
+        ".bmp",
+        ".gif",
+        ".ppm",
+        ".pgm",
+    ]
+)
+FOCUS_SUFFIX = ".mask.png"
+"""`<stem>.mask.png` says which object in the photo beside it is meant."""
+RECORDS = ".cafcn"
+"""An output folder's records. A file in it named after a subfolder marks that subfolder as ours."""
+
+
+def list_photos(folder: Path) -> list[Path]:
+    """The photos directly in a folder, in natural order."""
+    names = [entry.name for entry in _visible(folder) if not entry.is_dir()]
+    photos = [
+        name
+        for name in names
+        if name[name.rfind(".") :].lower() in PHOTO_SUFFIXES and not name.lower().endswith(FOCUS_SUFFIX)
+    ]
+    return [folder / name for name in natsorted(sorted(photos))]
+
+
+def require_photos(folder: Path) -> list[Path]:
+    if photos := list_photos(folder):
+        return photos
+    hint = ", only subfolders (--groups takes a folder of groups)" if list_subfolders(folder) else ""
+    raise InputError(f"{folder}: no photos here{hint}")
+
+
+def list_subfolders(folder: Path) -> list[Path]:
+    """The subfolders that may hold inputs: not hidden, not an archiver's, and not our outputs."""
+    names = [entry.name for entry in _visible(folder) if entry.is_dir() and entry.name != "__MACOSX"]
+    ours = {path.name for path in (folder / RECORDS).glob("*")}
+    return [folder / name for name in natsorted(sorted(names)) if name not in ours]
+
+
+def find_photos(folder: Path) -> list[Path]:
+    """The photos in a folder and in all its subfolders."""
+    below = [sub for sub in list_subfolders(folder) if not folder.resolve().is_relative_to(sub.resolve())]
+    return list_photos(folder) + [photo for sub in below for photo in find_photos(sub)]
+
+
+def output_stems(photos: Sequence[Path]) -> list[str]:
+    """A different stem for each photo. `a.jpg` and `a.png` keep their whole names, as do `a` and `A`."""
+    stems = [photo.stem for photo in photos]
+    while True:
+        counts = Counter(stem.casefold() for stem in stems)
+        longer = [p.name if counts[s.casefold()] > 1 else s for p, s in zip(photos, stems, strict=True)]
+        if longer == stems:
+            return stems
+        stems = longer
+
+
+def _visible(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry for entry in entries if not entry.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"{folder}: {error.strerror}") from error
+
+
+def spread(count: int, most: int) -> list[int]:
+    """At most `most` indices, evenly spaced over the whole range."""
+    return list(range(count)) if count <= most else [(2 * index + 1) * count // (2 * most) for index in range(most)]

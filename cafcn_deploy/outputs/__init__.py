@@ -1,0 +1,1 @@
+"""What `run` writes, and the folder that it writes into."""

@@ -1,0 +1,25 @@
+"""Values that the layers hand to each other."""
+
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from PIL.Image import Image
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Pixels: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
+Photo: TypeAlias = str | PathLike[str] | Image | Pixels
+"""A file, a Pillow image, or a uint8 array of shape (height, width, 3) in RGB order."""
+
+Graph = Literal["encoder", "bank", "decoder"]
+GRAPHS: tuple[Graph, ...] = ("encoder", "bank", "decoder")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A photo as the network sees it: upright RGB, stretched to a square."""
+
+    pixels: Pixels
+    size: tuple[int, int]
+    """The photo's own upright width and height."""

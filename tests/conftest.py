@@ -1,0 +1,77 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache(tmp_path_factory):
+    """Engines are built once for all tests, and never in the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        folder = tmp_path_factory.mktemp("cache")
+        patch.setenv("CAFCN_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The public datasets under data/, and the sample files under formats/."""
+    if not (folder := os.environ.get("CAFCN_TEST_DATA")):
+        pytest.skip("CAFCN_TEST_DATA does not name the folder of public test files")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def cups():
+    return ROOT / "examples/cups"
+
+
+@pytest.fixture(scope="session")
+def predictor(cache):
+    from cafcn_deploy import Predictor
+
+    with Predictor() as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Runs the real command in a process of its own, and checks its exit status."""
+
+    def run(*arguments, status=0, **options):
+        command = [sys.executable, "-m", "cafcn_deploy", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def read_results():
+    return lambda out: [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """Three labelled groups of six composed photos."""
+    import compose
+    import numpy as np
+    from skimage import data
+
+    root, rng = tmp_path_factory.mktemp("dataset"), np.random.default_rng(0)
+    for name in compose.OBJECTS:
+        for kind in ("images", "masks"):
+            (root / kind / name).mkdir(parents=True)
+        for index, background in enumerate([data.grass, data.gravel, data.rocket] * 2):
+            place = (name, *rng.integers(70, 130, 2).tolist(), int(rng.integers(80, 120)), int(rng.integers(-20, 20)))
+            picture, masks = compose.compose(background, [place], (240, 200))
+            picture.save(root / f"images/{name}/{index}.jpg")
+            masks[name].save(root / f"masks/{name}/{index}.png")
+    return root

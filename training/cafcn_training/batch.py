@@ -1,0 +1,25 @@
+"""What one training step sees."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole groups of R pictures, one after another: B pictures in all."""
+
+    pixels: Tensor
+    """uint8 [B, side, side, 3]."""
+    common: Tensor
+    """[B, 1, side, side] in 0..1: the group's object."""
+    salient: Tensor
+    """[B, 1, side, side] in 0..1: every object, distractors included."""
+    references: Tensor
+    """[B, R] of 0 and 1: the pictures of its group that each one is decoded against."""
+    banked: Tensor
+    """[B, R]: the references, and at times the picture itself, as in a folder that is its own group."""
+
+    @property
+    def present(self) -> Tensor:
+        return self.common.mean((1, 2, 3)) > 0.001

@@ -1,0 +1,67 @@
+"""Every training photo with its mask, decoded once."""
+
+import tempfile
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cafcn_deploy.datasets import UNGROUPED, Sample
+from cafcn_deploy.errors import InputError
+from cafcn_deploy.images import read_picture, shrink
+from cafcn_deploy.types import Array
+
+_ENOUGH_GROUPS = 25
+
+
+class Store:
+    def __init__(self, samples: Sequence[Sample], side: int, device: torch.device, scratch: Path) -> None:
+        self.device = device
+        names = sorted({sample.group for sample in samples} - {UNGROUPED})
+        number = {name: index for index, name in enumerate(names)}
+        self.groups = np.array([number.get(sample.group, -1) for sample in samples])
+        """Each photo's group number, or -1 for one that is in none."""
+        self.boxes = np.zeros((len(samples), 4), np.float32)
+        """Each object's centre and half-size, where the picture spans -1..1."""
+        self._samples = samples
+        # On disk, so that a dataset may be larger than memory.
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            self._array = np.memmap(file, np.uint8, "w+", shape=(len(samples), side, side, 4))
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._read, range(len(samples))))
+        self._pixels = torch.from_numpy(self._array)
+        if device.type == "cuda" and self._array.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
+            self._pixels = self._pixels.to(device)
+
+    def __len__(self) -> int:
+        return len(self.groups)
+
+    def take(self, indices: Array) -> Tensor:
+        """[N, 4, side, side] in 0..1: RGB, then the mask."""
+        chosen = self._pixels[torch.from_numpy(indices).to(self._pixels.device, non_blocking=True)]
+        return chosen.to(self.device).permute(0, 3, 1, 2) / 255
+
+    def split(self, held_out: float) -> tuple[Array, Array]:
+        """Training and validation indices: whole groups are held out, or photos where groups are few."""
+        by_group = self.groups.max() + 1 >= _ENOUGH_GROUPS
+        keys = [s.group if by_group and s.group != UNGROUPED else f"{s.group}/{s.stem}" for s in self._samples]
+        # By name and not by seed, so that a teacher has seen nothing that its pupil is judged on.
+        held = np.array([zlib.crc32(key.encode(errors="replace")) / 2**32 < held_out for key in keys])
+        if held.all():
+            held[:] = False
+        return np.flatnonzero(~held), np.flatnonzero(held)
+
+    def _read(self, index: int) -> None:
+        sample, side = self._samples[index], self._array.shape[1]
+        picture, mask = read_picture(sample.photo, side), sample.read_mask()
+        if mask.shape[::-1] != picture.size:
+            raise InputError(f"{sample.photo}: the photo is {picture.size} but its mask is {mask.shape[::-1]}")
+        small = shrink(mask.astype(np.uint8) * np.uint8(255), side)
+        self._array[index] = np.dstack([picture.pixels, small])
+        spans = [np.flatnonzero(small.any(axis)) if small.any() else np.arange(side) for axis in (0, 1)]
+        low, high = np.array([(span[0], span[-1] + 1) for span in spans]).T * 2 / side - 1
+        self.boxes[index] = np.concatenate([(low + high) / 2, (high - low) / 2])

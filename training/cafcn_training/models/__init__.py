@@ -1,0 +1,19 @@
+"""The networks, built from a recipe's `[network]` table."""
+
+from safetensors.torch import load_file
+
+from cafcn_deploy.downloads import fetch
+from cafcn_training.models.edge import Edge
+from cafcn_training.models.large import Large
+from cafcn_training.models.network import Network
+from cafcn_training.recipe import EdgeSpec, NetworkSpec
+
+__all__ = ["Network", "build_network"]
+
+
+def build_network(spec: NetworkSpec, pretrained: bool) -> Network:
+    """`pretrained` fetches the backbone's ImageNet weights, which stored weights would only replace."""
+    network = Edge(spec, pretrained) if isinstance(spec, EdgeSpec) else Large(spec, pretrained)
+    for attribute, download in network.downloads.items():
+        network.get_submodule(attribute).load_state_dict(load_file(fetch(download)))
+    return network

@@ -1,0 +1,34 @@
+"""`large`: the shipped head on a frozen DINOv2-S, with a few mobile layers for the edges."""
+
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cafcn_deploy.manifest import Download
+from cafcn_training.models import dinov2
+from cafcn_training.models.edge import pyramid
+from cafcn_training.models.layers import blocks, conv
+from cafcn_training.models.shipped import Extracted, Shipped
+from cafcn_training.recipe import LargeSpec
+
+
+class Large(Shipped):
+    downloads: ClassVar[dict[str, Download]] = {"dinov2": dinov2.PUBLISHED}
+
+    def __init__(self, spec: LargeSpec, pretrained: bool) -> None:
+        backbone, (fine, middle) = pyramid(spec.detail_backbone, (1, 2), pretrained)
+        super().__init__(spec.input_size, (fine, middle + 64, spec.width, dinov2.WIDTH), (128, 64, 32))
+        self.backbone = backbone
+        self.dinov2 = dinov2.Dinov2(spec.input_size // 16)
+        self.taps = nn.ModuleList(conv(dinov2.WIDTH, spec.width, relu=False) for _ in range(4))
+        self.context = blocks(spec.width, spec.context_blocks, kernel=7)
+        self.unfold = nn.Sequential(conv(spec.width, 4 * 64), nn.PixelShuffle(2))
+
+    def extract(self, image: Tensor) -> Extracted:
+        fine, middle = self.backbone(image)
+        taps = self.dinov2(image)
+        first, *rest = (project(tap) for project, tap in zip(self.taps, taps, strict=True))
+        context = self.context(F.dropout2d(F.relu(sum(rest, first)), 0.1, self.training))
+        return Extracted(fine, torch.cat([middle, self.unfold(context)], 1), context, taps[-1])

@@ -1,0 +1,141 @@
+"""The head of `edge` and `large`: extract, co-attend, merge, and decode with skips."""
+
+from abc import abstractmethod
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cafcn_training.batch import Batch
+from cafcn_training.losses import balanced_bce, bce_and_iou, cosine_distance, fit_logistic
+from cafcn_training.models import consensus
+from cafcn_training.models.layers import Normalise, blocks, conv, double, unit
+from cafcn_training.models.network import Decoded, Network, Tensors
+
+_EMBEDDING = 128
+_PRESENCE_CUES = 2 * consensus.CUES + 5
+
+
+class Extracted(NamedTuple):
+    fine: Tensor
+    """At a quarter of the input's side."""
+    middle: Tensor
+    """At an eighth."""
+    context: Tensor
+    """At a sixteenth, like the next."""
+    semantic: Tensor
+
+
+class Shipped(Network):
+    bank_capacity = 32
+    judges_presence = True
+    presence_calibration: Tensor
+
+    def __init__(self, input_size: int, channels: tuple[int, int, int, int], widths: tuple[int, int, int]) -> None:
+        """`channels` are those of `Extracted`; `widths` are the decoder's, from coarse to fine."""
+        super().__init__()
+        fine, middle, context, semantic = channels
+        wide, medium, narrow = widths
+        self.input_size = input_size
+        self.normalise = Normalise()
+        self.embed = conv(semantic, _EMBEDDING, relu=False)
+        self.saliency = nn.Conv2d(context, 1, 1)
+        self.keep_context = conv(context, wide, relu=False)
+        self.keep_middle = conv(middle, medium, relu=False)
+        self.keep_fine = conv(fine, narrow, relu=False)
+        self.consensus = consensus.Consensus()
+        self.merge = nn.Sequential(conv(consensus.CUES, 64), conv(64, wide, relu=False))
+        self.first_pass = blocks(wide, 2, kernel=7)
+        self.coarse = nn.Conv2d(wide, 1, 1)
+        self.merge_own = conv(3, wide, relu=False)
+        self.second_pass = nn.Sequential(blocks(wide, 1), conv(wide, medium, relu=False))
+        self.up_middle = nn.Sequential(conv(medium, medium, 3), conv(medium, narrow, relu=False))
+        self.up_fine = nn.Sequential(conv(narrow, narrow, 3), nn.Conv2d(narrow, 4, 3, padding=1))
+        self.judge = nn.Sequential(
+            nn.BatchNorm1d(_PRESENCE_CUES), nn.Linear(_PRESENCE_CUES, 64), nn.ReLU(), nn.Linear(64, 1)
+        )
+        self.register_buffer("presence_calibration", torch.tensor([1.0, 0.0]))
+
+    @abstractmethod
+    def extract(self, image: Tensor) -> Extracted: ...
+
+    def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:
+        return cosine_distance(own.semantic, taught.semantic)
+
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
+        return self._project(self.extract(self.normalise(pixels)))
+
+    def _project(self, extracted: Extracted) -> tuple[Tensor, Tensors]:
+        embedding = unit(self.embed(extracted.semantic), 1)
+        saliency = self.saliency(extracted.context)
+        kept = self.keep_context(extracted.context), self.keep_middle(extracted.middle), self.keep_fine(extracted.fine)
+        features = (embedding.flatten(2).transpose(1, 2), saliency, *kept)
+        return consensus.summarise(embedding, saliency.sigmoid()), features
+
+    def make_bank(self, summaries: Tensor, valid: Tensor) -> Tensors:
+        with torch.autocast(valid.device.type, enabled=False):
+            return self.consensus.make_bank(summaries.to(valid.dtype), valid)
+
+    def decode(self, features: Tensors, bank: Tensors, weights: Tensor) -> Decoded:
+        embedding, saliency, context, middle, fine = features
+
+        def as_map(columns: Tensor) -> Tensor:
+            return columns.transpose(1, 2).unflatten(2, context.shape[2:])
+
+        salient, exact = saliency.sigmoid().flatten(1)[..., None], weights.dtype
+        with torch.autocast(weights.device.type, enabled=False):
+            cues, common = self.consensus.compare(embedding.to(exact), salient.to(exact), bank, weights)
+        x = self.first_pass(F.relu(context + self.merge(as_map(cues))))
+        coarse = self.coarse(x)
+
+        # The first guess gives the object as it looks in this picture, which finds its missed parts.
+        guess = coarse.sigmoid().flatten(2)
+        regions = torch.cat([guess, 1 - guess], 1) + 1e-3
+        regions = regions / regions.sum(-1, keepdim=True)
+        own = unit(regions @ embedding)
+        x = x + self.merge_own(as_map(torch.cat([embedding @ own.transpose(1, 2), guess.transpose(1, 2)], -1)))
+        x = self.up_middle(F.relu(middle + double(self.second_pass(F.relu(x)))))
+        logits = F.pixel_shuffle(self.up_fine(F.relu(fine + double(x))), 2)
+
+        evidence = [
+            (regions[:, :1] @ cues)[:, 0],
+            cues.amax(1),
+            consensus.facet_cosines(own[:, 0], common[:, 0]),
+            guess.mean(-1),
+        ]
+        presence = self.judge(torch.cat(evidence, -1))[:, 0]
+        if not self.training:
+            presence = presence * self.presence_calibration[0] + self.presence_calibration[1]
+        return Decoded(logits, presence, as_map(cues[..., :1]).clamp(0, 1), (coarse,))
+
+    def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
+        extracted = self.extract(self.normalise(batch.pixels))
+        encoded = self._project(extracted)
+        decoded = self.predict(batch, encoded)
+        embedding, saliency = encoded[1][:2]
+        # Presence has its own head, so the mask is not taught to fade on a doubtful match.
+        present = batch.present.float()
+        loss = (
+            bce_and_iou(decoded.logits, batch.common, present)
+            + 0.4 * bce_and_iou(decoded.side_logits[0], batch.common, present)
+            + 0.4 * bce_and_iou(saliency, batch.salient, torch.ones_like(present))
+            + 0.3 * balanced_bce(decoded.presence, present)
+        )
+        if isinstance(teacher, Shipped):
+            with torch.no_grad():
+                taught = teacher.extract(teacher.normalise(batch.pixels))
+                lesson = teacher._project(taught)
+                soft = teacher.predict(batch, lesson).logits.sigmoid()
+            loss = loss + 2 * self.imitation_loss(extracted, taught)
+            loss = loss + 2 * cosine_distance(embedding, lesson[1][0], dim=-1)
+            loss = loss + 0.5 * bce_and_iou(decoded.logits, soft, present)
+        return loss
+
+    def describe(self, pixels: Tensor, masks: Tensor) -> Tensor:
+        semantic = unit(self.extract(self.normalise(pixels)).semantic.float(), 1)
+        return F.normalize((semantic * F.avg_pool2d(masks, 16)).sum((2, 3)))
+
+    def calibrate_presence(self, presence: Tensor, present: Tensor) -> None:
+        scale, shift = self.presence_calibration
+        self.presence_calibration.copy_(fit_logistic((presence - shift) / scale, present.float()))

@@ -1,0 +1,36 @@
+"""The optimiser and its schedule."""
+
+import math
+
+import torch
+
+from cafcn_training.models import Network
+from cafcn_training.recipe import Optimiser
+
+_WARM_UP = 0.03
+
+
+def make_optimiser(network: Network, spec: Optimiser) -> torch.optim.Optimizer:
+    network.backbone.requires_grad_(spec.backbone_rate > 0)
+    pretrained = {id(parameter) for parameter in network.backbone.parameters()}
+    groups: dict[tuple[float, float], list[torch.Tensor]] = {}
+    for parameter in network.parameters():
+        if parameter.requires_grad:
+            rate = spec.backbone_rate if id(parameter) in pretrained else spec.rate
+            groups.setdefault((rate, spec.weight_decay if parameter.ndim > 1 else 0), []).append(parameter)
+    options = [{"params": p, "peak": rate, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
+    if spec.name == "sgd":
+        return torch.optim.SGD(options, momentum=spec.momentum)
+    kind = torch.optim.AdamW if spec.name == "adamw" else torch.optim.Adam
+    return kind(options, betas=(spec.momentum, 0.99 if spec.name == "adamw" else 0.999), fused=True)
+
+
+def set_rate(optimiser: torch.optim.Optimizer, spec: Optimiser, progress: float, epoch: float) -> None:
+    """`progress` runs from 0 to 1 over the training."""
+    factor = {
+        "cosine": min(1, 0.02 + progress / _WARM_UP) * (1 + math.cos(math.pi * progress)) / 2,
+        "constant": 1,
+        "tenths": 0.1 ** (epoch // spec.tenth_every_epochs),
+    }[spec.schedule]
+    for group in optimiser.param_groups:
+        group["lr"] = group["peak"] * factor

@@ -1,0 +1,90 @@
+"""A recipe: the network to build, and how to train it. docs/training.md lists the keys."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from cafcn_deploy.errors import InputError
+
+BUILT_IN = Path(__file__).parent / "recipes"
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Rate = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    pass
+
+
+class EdgeSpec(Table, frozen=True, tag_field="kind", tag="edge"):
+    backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
+    input_size: Annotated[int, msgspec.Meta(ge=64, multiple_of=32)] = 256
+    width: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] = 192
+    deep_blocks: int = 3
+    context_blocks: int = 2
+
+
+class LargeSpec(Table, frozen=True, tag_field="kind", tag="large"):
+    detail_backbone: str = "mobilenetv4_conv_small.e2400_r224_in1k"
+    input_size: Annotated[int, msgspec.Meta(ge=64, multiple_of=32)] = 256
+    width: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] = 192
+    context_blocks: int = 2
+
+
+NetworkSpec = EdgeSpec | LargeSpec
+
+
+class Batches(Table, frozen=True):
+    groups: Count = 2
+    """Groups in one step, in each process."""
+    group_size: Annotated[int, msgspec.Meta(ge=2)] = 8
+    grouping: Literal["folder", "lookalike"] = "folder"
+    augment: Literal["flip", "composite"] = "composite"
+    held_out: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.08
+
+
+class Optimiser(Table, frozen=True):
+    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    rate: Rate = 1e-3
+    backbone_rate: Rate = 1e-3
+    weight_decay: Rate = 0.05
+    momentum: Share = 0.9
+    schedule: Literal["cosine", "constant", "tenths"] = "cosine"
+    tenth_every_epochs: Count = 50
+    clip: Rate = 0
+    """The largest gradient norm, or 0 for no limit."""
+
+
+class Recipe(Table, frozen=True):
+    name: str
+    network: NetworkSpec
+    steps: Count
+    seed: Annotated[int, msgspec.Meta(ge=0)] = 0
+    validate_every: Count = 500
+    teacher: str | None = None
+    """A model whose features and masks the network also learns."""
+    licence: str = "The terms of the training data apply."
+    batches: Batches = Batches()
+    optimiser: Optimiser = Optimiser()
+
+
+class RecipeFile(Recipe, frozen=True, kw_only=True):
+    fine_tune: dict[str, object] = {}
+    """Keys that replace those above when training starts from `--init`."""
+
+
+def read_recipe(name_or_path: str, fine_tune: bool = False) -> Recipe:
+    names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+    path = BUILT_IN / f"{name_or_path}.toml" if name_or_path in names else Path(name_or_path)
+    if not path.is_file():
+        raise InputError(f"{name_or_path}: no such recipe; give a TOML file or one of {', '.join(names)}")
+    try:
+        keys = msgspec.to_builtins(msgspec.toml.decode(path.read_text("utf-8-sig"), type=RecipeFile))
+        changes = keys.pop("fine_tune")
+        tuned = {k: keys[k] | v if isinstance(v, dict) and k in keys else v for k, v in changes.items()}
+        recipes = msgspec.convert(keys, Recipe), msgspec.convert(keys | {"teacher": None} | tuned, Recipe)
+    except (msgspec.DecodeError, UnicodeError, TypeError) as error:
+        raise InputError(f"{path}: {error}") from error
+    return recipes[fine_tune]
