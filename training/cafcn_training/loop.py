@@ -21,9 +21,10 @@ from cafcn_deploy.errors import CafcnError, InputError, OutputError
 from cafcn_deploy.files import write_whole
 from cafcn_training import runs
 from cafcn_training.data.batches import make_batch
+from cafcn_training.data.gist import GistGrouping, describe_scenes
 from cafcn_training.data.grouping import FolderGrouping, LookalikeGrouping, describe
 from cafcn_training.data.store import Store
-from cafcn_training.models import Network, build_network
+from cafcn_training.models import Network
 from cafcn_training.optimiser import make_optimiser, set_rate
 from cafcn_training.recipe import Recipe
 from cafcn_training.validation import validate
@@ -87,8 +88,10 @@ def _claimed(run: Path, rank: int) -> Iterator[None]:
 
 def _starting_state(recipe: Recipe, samples: Sequence[Sample], run: Path, init: str | None) -> runs.State:
     names = json.dumps([(sample.group, sample.stem) for sample in samples])
+    resumed = (run / runs.CHECKPOINT).exists()
+    recipe = runs.with_saliency_recorded(recipe, run if resumed else init)
     state = runs.State(recipe=recipe, init=init, data=hashlib.sha256(names.encode()).hexdigest()[:16])
-    if not (run / runs.CHECKPOINT).exists():
+    if not resumed:
         if any(not path.name.startswith(".") for path in run.iterdir()):
             raise OutputError(f"{run}: holds other files; give --out a new folder")
         return state
@@ -109,7 +112,7 @@ class _Trainer:
             if began_with.network != recipe.network:
                 raise InputError(f"{source}: its network is not the one in the recipe's [network] table")
         else:
-            network = build_network(recipe.network, pretrained=True)
+            network = runs.new_network(recipe.network)
         self.network = self._placed(network)
         self.teacher = self._placed(runs.load_network(recipe.teacher)[0]) if recipe.teacher else None
         self.optimiser = make_optimiser(self.network, recipe.optimiser)
@@ -136,6 +139,9 @@ class _Trainer:
                 raise InputError('grouping = "lookalike" needs a teacher, or a network with a frozen DINOv2')
             descriptors = describe(self.store, describer)
             groupings: list[FolderGrouping] = [LookalikeGrouping(self.store, p, descriptors) for p in parts]
+        elif self.recipe.batches.grouping == "gist":
+            descriptors = describe_scenes(self.store)
+            groupings = [GistGrouping(self.store, part, descriptors) for part in parts]
         else:
             groupings = [FolderGrouping(self.store, part) for part in parts]
         return groupings[0], groupings[1] if len(groupings) > 1 else None
@@ -158,7 +164,8 @@ class _Trainer:
             # A time limit squeezes the rest of the schedule into the time that there is.
             losses.append(self._step(step, max(step / total, began_at + (1 - began_at) * spent)))
             step += 1
-            spent = self._agreed((time.monotonic() - began) / max(deadline - began, 1e-9))
+            if deadline < float("inf"):  # agreeing waits for the device
+                spent = self._agreed((time.monotonic() - began) / max(deadline - began, 1e-9))
             ended = step == last or spent >= 1
             validating = ended or step % self.recipe.validate_every == 0
             if self.rank or not (validating or step % _LOG_STEPS == 0):

@@ -33,14 +33,30 @@ class LargeSpec(Table, frozen=True, tag_field="kind", tag="large"):
     context_blocks: int = 2
 
 
-NetworkSpec = EdgeSpec | LargeSpec
+class CafcnSpec(Table, frozen=True, tag_field="kind", tag="cafcn"):
+    co_attention: bool = True
+    merging: bool = True
+    batch_norm: bool = False
+    """Normalise conv 1 to 6 while training. `export` folds it away, which leaves the paper's layers."""
+
+
+class IcnetSpec(Table, frozen=True, tag_field="kind", tag="icnet"):
+    saliency_from: str = "edge"
+    """The model whose frozen saliency head gives the single-image maps."""
+    saliency: EdgeSpec | None = None
+    """That model's network. `train` records it, so that a run or a bundle opens without that model."""
+    cross_entropy: Rate = 0
+    """The weight of a term beside the paper's IoU loss, which alone can stall at a high rate."""
+
+
+NetworkSpec = EdgeSpec | LargeSpec | CafcnSpec | IcnetSpec
 
 
 class Batches(Table, frozen=True):
     groups: Count = 2
     """Groups in one step, in each process."""
     group_size: Annotated[int, msgspec.Meta(ge=2)] = 8
-    grouping: Literal["folder", "lookalike"] = "folder"
+    grouping: Literal["folder", "lookalike", "gist"] = "folder"
     augment: Literal["flip", "composite"] = "composite"
     held_out: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.08
 

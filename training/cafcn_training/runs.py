@@ -8,11 +8,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from cafcn_deploy.bundle import SHIPPED, open_bundle
-from cafcn_deploy.errors import BundleError
+from cafcn_deploy.errors import BundleError, InputError
 from cafcn_deploy.files import write_whole
 from cafcn_deploy.manifest import RECIPE, WEIGHTS
 from cafcn_training.models import Network, build_network
-from cafcn_training.recipe import Recipe
+from cafcn_training.models.icnet import Icnet
+from cafcn_training.recipe import EdgeSpec, IcnetSpec, NetworkSpec, Recipe
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
@@ -62,15 +63,43 @@ def restore_optimiser(run: Path, optimiser: torch.optim.Optimizer) -> None:
 
 def load_network(model: str | Path) -> tuple[Network, Recipe]:
     """Rebuild the network of a run, a bundle or a shipped model, ready for inference."""
-    if model not in SHIPPED and Path(model, CHECKPOINT).is_file():
-        recipe, state = read_state(Path(model)).recipe, _section(Path(model), "network")
-    else:
-        bundle = open_bundle(model)
-        recipe = msgspec.json.decode(bundle.read(RECIPE), type=Recipe)
-        state = load_file(bundle.verified(WEIGHTS))
+    recipe = stored_recipe(model)
+    state = _section(Path(model), "network") if _is_run(model) else load_file(open_bundle(model).verified(WEIGHTS))
     network = build_network(recipe.network, pretrained=False)
     network.load_stored_state(state)
     return network.eval(), recipe
+
+
+def new_network(spec: NetworkSpec) -> Network:
+    """A network to start training from, with its pretrained parts in place."""
+    network = build_network(spec, pretrained=True)
+    if isinstance(network, Icnet) and isinstance(spec, IcnetSpec):
+        network.saliency.adopt(load_network(spec.saliency_from)[0])
+    return network
+
+
+def stored_recipe(model: str | Path) -> Recipe:
+    if _is_run(model):
+        return read_state(Path(model)).recipe
+    try:
+        return msgspec.json.decode(open_bundle(model).read(RECIPE), type=Recipe)
+    except msgspec.DecodeError as error:
+        raise BundleError(f"{model}: this version cannot rebuild its network ({error})") from error
+
+
+def with_saliency_recorded(recipe: Recipe, continued: str | Path | None) -> Recipe:
+    """Write the network of ICNet's saliency model into the recipe. A model that is continued keeps its own."""
+    if not isinstance(spec := recipe.network, IcnetSpec):
+        return recipe
+    earlier = stored_recipe(continued).network if continued else None
+    saliency = earlier.saliency if isinstance(earlier, IcnetSpec) else stored_recipe(spec.saliency_from).network
+    if not isinstance(saliency, EdgeSpec):
+        raise InputError(f'{spec.saliency_from}: saliency_from must name a model of kind "edge"')
+    return msgspec.structs.replace(recipe, network=msgspec.structs.replace(spec, saliency=saliency))
+
+
+def _is_run(model: str | Path) -> bool:
+    return model not in SHIPPED and Path(model, CHECKPOINT).is_file()
 
 
 def _section(run: Path, name: str) -> dict[str, torch.Tensor]:
