@@ -1,43 +1,122 @@
 """`cafcn-deploy eval`."""
 
 import json
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from cafcn_deploy.cli import options
-from cafcn_deploy.cli.terminal import needs_extra, print_table, progress
+from cafcn_deploy.cli.terminal import needs_extra, print_table, printable, progress
+from cafcn_deploy.errors import InputError, OutputError
 from cafcn_deploy.files import write_whole
+
+if TYPE_CHECKING:
+    from cafcn_deploy.evaluation.scores import Scored
 
 
 def command(
     data: Annotated[Path, typer.Option(help="A labelled dataset.")],
-    predictions: Annotated[Path | None, typer.Option(help="Score these <group>/<stem>.png, not a model.")] = None,
+    predictions: Annotated[
+        list[Path] | None, typer.Option(help="Score these <group>/<stem>.png, not a model. May repeat.")
+    ] = None,
+    protocol: Annotated[
+        Literal["group", "paper"], typer.Option(help="Whole groups, or as CA-FCN's paper: fives on iCoseg, else pairs.")
+    ] = "group",
+    references: Annotated[
+        int | None, typer.Option(min=0, help="Compare each photo with only this many others, or references.")
+    ] = None,
+    refine: Annotated[bool, typer.Option("--refine", help="Fit masks to the photos' edges first.")] = False,
+    per_group: Annotated[bool, typer.Option("--per-group", help="Print each group's scores too.")] = False,
+    plots: Annotated[Path | None, typer.Option(help="Draw pr.png, roc.png and f.png in this folder.")] = None,
     json_file: options.JsonFile = None,
-    model: options.Model = "edge",
+    model: Annotated[list[str] | None, typer.Option(help="edge (the default), large, or a folder. May repeat.")] = None,
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Score a model or a folder of predictions at full size."""
+    """Score models or folders of predictions at full size, side by side."""
     with needs_extra("eval"):
-        from cafcn_deploy.evaluation.predictions import score_folder, score_model
-        from cafcn_deploy.evaluation.scores import summarise
+        from cafcn_deploy.evaluation.predictions import require_predictions, score_folder, score_model
+        from cafcn_deploy.evaluation.protocols import plan
+        from cafcn_deploy.evaluation.scores import mean_curves
+
+        if plots:
+            from cafcn_deploy.evaluation.plots import PLOTS, draw
+    from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.datasets import open_dataset
+    from cafcn_deploy.manifest import ENGINE_FOLDER, MANIFEST
     from cafcn_deploy.predictor import Predictor
 
-    dataset, scored = open_dataset(data), []
-    with ExitStack() as stack:
-        if predictions:
-            scores = score_folder(dataset, predictions)
-        else:
-            scores = score_model(dataset, stack.enter_context(Predictor(model, backend=backend, precision=precision)))
-        show = stack.enter_context(progress(len(dataset.samples)))
+    folders, models = predictions or [], model or ([] if predictions else ["edge"])
+    if references is not None and protocol == "paper":
+        raise InputError("--protocol paper sets the number of references itself; leave out --references")
+    if not models and (refine or references is not None):
+        raise InputError("--refine and --references change how a model predicts, so they need --model")
+    dataset = open_dataset(data)
+    sittings = plan(dataset, protocol == "paper", references)
+    samples = [sample for sitting in sittings for sample in sitting.scored]
+    inputs = [path for sample in dataset.samples for path in (sample.photo, sample.mask_file) if path]
+    inputs += dataset.references.glob("*/*") if dataset.references else []
+    inputs += [path for folder in folders for path in require_predictions(samples, folder)]
+    for bundle in map(open_bundle, models):
+        inputs += [bundle.folder / name for name in (MANIFEST, *bundle.manifest.files)]
+        inputs += bundle.folder.glob(f"{ENGINE_FOLDER}/*")
+    plot_files = [plots / name for name in PLOTS] if plots else []
+    _prepare_outputs([*plot_files, *([json_file] if json_file else [])], inputs)
+
+    results = {}
+    for name in models:
+        with Predictor(name, backend=backend, precision=precision, refine=refine) as predictor:
+            results[name] = _collect(score_model(sittings, predictor), len(samples))
+    for folder in folders:
+        results[f"{folder}/" if str(folder) in models else str(folder)] = _collect(
+            score_folder(samples, folder), len(samples)
+        )
+    _report(results, per_group, json_file)
+    for path in plot_files:
+        write_whole(path, draw(path.name, {printable(name): mean_curves(one) for name, one in results.items()}))
+
+
+def _prepare_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
+    """Before the work, so that a wrong path costs nothing."""
+    existing = [path for path in outputs if path.exists()]
+    for path in existing:
+        if path.is_dir():
+            raise OutputError(f"{path}: a folder, where a file is to be written")
+        if any(source.exists() and source.samefile(path) for source in inputs):
+            raise OutputError(f"{path}: one of the inputs, which writing there would replace")
+    for path in outputs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _collect(scores: Iterator["Scored"], total: int) -> list["Scored"]:
+    scored = []
+    with progress(total) as show:
         for one in scores:
             scored.append(one)
             show(len(scored), one.sample.group)
-    figures = summarise(scored)
-    print_table(list(figures), [[f"{value:.4f}" for value in figures.values()]])
+    return scored
+
+
+def _report(results: dict[str, list["Scored"]], per_group: bool, json_file: Path | None) -> None:
+    from cafcn_deploy.evaluation.scores import summarise, summarise_groups
+
+    overall = {name: summarise(scored) for name, scored in results.items()}
+    groups = {name: summarise_groups(scored) for name, scored in results.items()}
+    first = next(iter(results))
+    if per_group:
+        shown = [name for name in ("s_measure", "max_f", "mae", "iou", "swap_iou") if name in overall[first]]
+        rows = [
+            [group, name, *(f"{own[group][key]:.4f}" if key in own[group] else "" for key in shown)]
+            for group in groups[first]
+            for name, own in groups.items()
+        ]
+        print_table(["group", "model", *shown], rows)
+    print_table(
+        ["measure", *results], [[key, *(f"{own[key]:.4f}" for own in overall.values())] for key in overall[first]]
+    )
     if json_file:
-        write_whole(json_file, json.dumps(figures, indent=2).encode())
+        records = {name: {**overall[name], "photos": len(results[name]), "groups": groups[name]} for name in results}
+        document = records[first] | ({"compared": records} if len(records) > 1 else {})
+        write_whole(json_file, json.dumps(document, indent=2).encode())

@@ -1,25 +1,33 @@
-"""Labelled groups of photos, for training and evaluation."""
+"""Labelled groups of photos, for training and evaluation. docs/datasets.md lists the layouts."""
 
-from functools import partial
 from pathlib import Path
 
+from cafcn_deploy.datasets import coco, layouts, msrc
 from cafcn_deploy.datasets.sample import UNGROUPED, Dataset, Sample
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.folders import list_photos, list_subfolders, output_stems
-from cafcn_deploy.masks import read_mask
+from cafcn_deploy.folders import list_subfolders
 
 __all__ = ["UNGROUPED", "Dataset", "Sample", "open_dataset"]
 
 
 def open_dataset(root: Path) -> Dataset:
-    samples = []
-    for folder in list_subfolders(root / "images"):
-        photos = list_photos(folder)
-        for photo, stem in zip(photos, output_stems(photos), strict=True):
-            mask = root / "masks" / folder.name / f"{stem}.png"
-            if not mask.is_file():
-                raise InputError(f"{photo}: its mask {mask} is missing")
-            samples.append(Sample(folder.name, stem, photo, partial(read_mask, mask)))
-    if not samples:
-        raise InputError(f"{root}: no photos under images/<group>/")
-    return Dataset(samples, root / "references" if (root / "references").is_dir() else None)
+    """`root` is a dataset's folder, the folder that its archive was unpacked into, or COCO's JSON file."""
+    samples = coco.read(root) if root.is_file() else _read_folder(root)
+    if samples is not None:
+        if not samples:
+            raise InputError(f"{root}: no labelled photos; they go in images/<group>/ and masks/<group>/")
+        references = root / "references"
+        names = " ".join(root.absolute().parts[-2:]).lower() if root.name == "dataset_public" else root.resolve().name
+        return Dataset(samples, references if references.is_dir() else None, "icoseg" in names.lower())
+    inside = list_subfolders(root)
+    wrapped = [folder for folder in inside if len(inside) == 1 or folder.name == "dataset_public"]
+    if wrapped and list_subfolders(wrapped[0]) and not root.resolve().is_relative_to(wrapped[0].resolve()):
+        return open_dataset(wrapped[0])
+    raise InputError(f"{root}: not a dataset in a known layout, such as images/<group>/ beside masks/<group>/")
+
+
+def _read_folder(root: Path) -> list[Sample] | None:
+    if folders := layouts.find_folders(root):
+        return msrc.read(*folders) if msrc.is_original(folders[1]) else layouts.read(*folders)
+    annotations = coco.find_annotations(root)
+    return coco.read(annotations) if annotations else None

@@ -17,6 +17,8 @@ class Sample:
     photo: Path
     read_mask: Callable[[], Array]
     """Gives upright booleans."""
+    mask_file: Path | None = None
+    """The file that the mask is read from."""
 
 
 @dataclass(frozen=True)
@@ -24,3 +26,5 @@ class Dataset:
     samples: list[Sample]
     references: Path | None = None
     """A folder with each group's reference photos, if the groups are predicted against those."""
+    is_icoseg: bool = False
+    """The CA-FCN paper tests on iCoseg in a way of its own."""

@@ -1,11 +1,13 @@
 """Where the masks to be scored come from: a model, or a folder of predictions."""
 
-from collections.abc import Iterator
-from itertools import groupby
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cafcn_deploy.datasets import Dataset, Sample
+from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.evaluation.protocols import Sitting
 from cafcn_deploy.evaluation.scores import Scored, score
 from cafcn_deploy.groups import Group
 from cafcn_deploy.images import read_full
@@ -13,26 +15,37 @@ from cafcn_deploy.predictor import Predictor
 from cafcn_deploy.results import Failure, Result
 
 
-def score_model(dataset: Dataset, predictor: Predictor) -> Iterator[Scored]:
-    by_group = {name: list(samples) for name, samples in groupby(dataset.samples, lambda sample: sample.group)}
+def score_model(sittings: Sequence[Sitting], predictor: Predictor) -> Iterator[Scored]:
+    """Masks are scored on the threads that predict them."""
 
     def groups() -> Iterator[Group]:
-        for name, samples in by_group.items():
-            bank = predictor.encode_references(dataset.references / name) if dataset.references else None
-            yield Group(name, [sample.photo for sample in samples], bank)
+        for number, sitting in enumerate(sittings):
+            bank = predictor.encode_references(sitting.references) if sitting.references else None
+            yield Group(str(number), [sample.photo for sample in (*sitting.scored, *sitting.fillers)], bank)
 
-    def finish(group: Group, index: int, outcome: Result | Failure) -> Scored:
+    def finish(group: Group, index: int, outcome: Result | Failure) -> Scored | None:
         if isinstance(outcome, Failure):
             raise outcome.error
-        return score(by_group[group.name][index], outcome.mask)
+        samples = sittings[int(group.name)].scored
+        return score(samples[index], outcome.mask) if index < len(samples) else None
 
-    return predictor.map_groups(groups(), finish)
+    yield from filter(None, predictor.map_groups(groups(), finish))
 
 
-def score_folder(dataset: Dataset, folder: Path) -> Iterator[Scored]:
-    def path_of(sample: Sample) -> Path:
-        return folder / sample.group / f"{sample.stem}.png"
+def score_folder(samples: Sequence[Sample], folder: Path) -> Iterator[Scored]:
+    def score_file(sample: Sample) -> Scored:
+        return score(sample, read_full(prediction_file(folder, sample))[..., 0])
 
-    if missing := [path for sample in dataset.samples if not (path := path_of(sample)).is_file()]:
-        raise InputError(f"{missing[0]}: missing ({len(missing)} of {len(dataset.samples)} predictions are)")
-    return (score(sample, read_full(path_of(sample))[..., 0]) for sample in dataset.samples)
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+        yield from pool.map(score_file, samples)
+
+
+def require_predictions(samples: Sequence[Sample], folder: Path) -> list[Path]:
+    paths = [prediction_file(folder, sample) for sample in samples]
+    if missing := [path for path in paths if not path.is_file()]:
+        raise InputError(f"{missing[0]}: missing ({len(missing)} of {len(paths)} predictions are)")
+    return paths
+
+
+def prediction_file(folder: Path, sample: Sample) -> Path:
+    return folder / sample.group / f"{sample.stem}.png"

@@ -1,5 +1,6 @@
-"""The measures of one mask, and their means over many."""
+"""The measures of one mask, and their means over many. docs/evaluation.md gives each one's convention."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,35 +9,75 @@ import py_sod_metrics as sod
 
 from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.evaluation import measures
 from cafcn_deploy.types import Array, Pixels
 
 _EMPTY_SHARE = 0.01
+MEASURES = (
+    *("s_measure", "max_f", "mae", "mean_f", "adaptive_f", "weighted_f", "max_e", "mean_e", "adaptive_e"),
+    *("auc", "ap", "iou", "boundary_iou", "boundary_f", "swap_iou", "absent_empty", "wrongly_empty"),
+)
 
 
 @dataclass(frozen=True)
 class Scored:
     sample: Sample
     values: dict[str, float]
-    f_curve: Array
+    curves: dict[str, Array]
+    """Each at the thresholds from 255 down to 0."""
 
 
 def score(sample: Sample, mask: Pixels) -> Scored:
     truth = sample.read_mask()
     if truth.shape != mask.shape:
         raise InputError(f"{sample.photo}: the prediction is {mask.shape[::-1]}, but its mask is {truth.shape[::-1]}")
-    stretched, _ = sod.utils.prepare_data(mask, truth.astype(np.uint8) * 255)
-    values = {"s_measure": sod.Smeasure().cal_sm(stretched, truth), "mae": sod.MAE().cal_mae(stretched, truth)}
-    found = mask > 127
+    stretched, found = measures.stretched_levels(mask)[mask], mask > 127
+    swept, adaptive = measures.count(mask, truth)
+    values = {
+        "s_measure": sod.Smeasure().cal_sm(stretched, truth),
+        "mae": sod.MAE().cal_mae(stretched, truth),
+        "adaptive_f": adaptive.f_measure[0],
+        "adaptive_e": adaptive.e_measure[0],
+        "weighted_f": measures.weighted_f(stretched, truth),
+    }
+    curves = {"precision": swept.precision, "recall": swept.recall, "f": swept.f_measure, "e": swept.e_measure}
+    if swept.positives:
+        values |= {
+            "ap": swept.average_precision,
+            "iou": measures.iou(found, truth),
+            "boundary_iou": measures.boundary_iou(found, truth),
+            "boundary_f": measures.boundary_f(found, truth),
+            "wrongly_empty": not found.any(),
+        }
+    if swept.positives and swept.negatives:
+        values["auc"] = swept.area_under_roc
+        curves |= {"true_positive_rate": swept.recall, "false_positive_rate": swept.false_positive_rate}
     if sample.stem.startswith("both_"):
-        values["swap_iou"] = (found & truth).sum() / max(1, (found | truth).sum())
+        values["swap_iou"] = measures.iou(found, truth)
     if sample.stem.startswith("absent_"):
         values["absent_empty"] = found.mean() < _EMPTY_SHARE
-    if truth.any():
-        values["wrongly_empty"] = not found.any()
-    return Scored(sample, values, sod.Fmeasure().cal_pr(stretched, truth)[2])
+    return Scored(sample, values, curves)
 
 
 def summarise(scored: Sequence[Scored]) -> dict[str, float]:
-    names = dict.fromkeys(name for one in scored for name in one.values)
-    means = {name: float(np.mean([one.values[name] for one in scored if name in one.values])) for name in names}
-    return means | {"max_f": float(np.mean([one.f_curve for one in scored], axis=0).max())}
+    figures, curves = _means([one.values for one in scored]), mean_curves(scored)
+    for name in "fe":
+        figures |= {f"max_{name}": curves[name].max(), f"mean_{name}": curves[name].mean()}
+    return {name: float(figures[name]) for name in MEASURES if name in figures}
+
+
+def summarise_groups(scored: Sequence[Scored]) -> dict[str, dict[str, float]]:
+    groups = defaultdict(list)
+    for one in scored:
+        groups[one.sample.group].append(one)
+    return {name: summarise(members) for name, members in groups.items()}
+
+
+def mean_curves(scored: Sequence[Scored]) -> dict[str, Array]:
+    return _means([one.curves for one in scored])
+
+
+def _means(rows: Sequence[dict[str, float] | dict[str, Array]]) -> dict[str, Array]:
+    """Each over the pictures that have it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: np.array([row[name] for row in rows if name in row]).mean(0) for name in names}
