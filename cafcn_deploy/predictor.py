@@ -4,7 +4,7 @@ import os
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import numpy as np
 from PIL.Image import Image
@@ -20,6 +20,10 @@ from cafcn_deploy.inference import Bank, Inference
 from cafcn_deploy.references import reference_bank
 from cafcn_deploy.results import Failure, Result
 from cafcn_deploy.types import Photo
+
+if TYPE_CHECKING:
+    from cafcn_deploy.streaming.frames import FrameResult, Step
+    from cafcn_deploy.streaming.pipeline import FinishFrame
 
 T = TypeVar("T")
 Photos: TypeAlias = Iterable[Photo] | str | os.PathLike[str]
@@ -54,11 +58,12 @@ class Predictor:
             raise InputError(f"this model's bank holds 1 to {capacity} pictures, not {bank}")
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}")
-        threads = threads or min(_usable_cores(), _MOST_THREADS)
+        self.threads = threads = threads or min(_usable_cores(), _MOST_THREADS)
+        self.capacity = bank or capacity
         self.engine = obtain_engine(self.bundle, Request(backend, precision))
         inference = Inference(self.engine.load(self.bundle, threads), self.bundle.manifest, threshold)
         pool = ThreadPoolExecutor(threads, "cafcn")
-        self._open: Pipeline | None = Pipeline(inference, pool, threads, bank or capacity, refine)
+        self._open: Pipeline | None = Pipeline(inference, pool, threads, self.capacity, refine)
 
     def predict(self, photos: Photos, references: Photos | Bank | None = None) -> list[Result]:
         """One result a photo, in order. The photos are their own group unless `references` are given.
@@ -67,6 +72,24 @@ class Predictor:
         """
         bank = None if references is None else self.encode_references(references)
         return list(self.map_groups([Group("", _listed(photos), bank)], _result_or_raise))
+
+    def stream(
+        self, frames: Iterable[Photo | Sequence[Photo]], references: Photos | Bank | None = None, *, ahead: int = 0
+    ) -> "Generator[FrameResult, None, None]":
+        """One result a frame, in order, as `run --video` gives them. Without `references`, recent frames are the group.
+
+        A frame is a photo as `predict` takes it. A tuple or list of them is one moment from several cameras.
+        Each result comes before the next frame is asked for, unless `ahead` lets another thread read that many
+        frames in advance, which keeps every core busy.
+        """
+        from cafcn_deploy.streaming.frames import number_frames
+
+        if isinstance(frames, str | bytes | os.PathLike) or not isinstance(frames, Iterable):
+            raise InputError(f"give an iterable of frames, not {type(frames).__name__}")
+        if ahead < 0:
+            raise InputError(f"ahead must be at least 0, not {ahead}")
+        bank = None if references is None else self.encode_references(references)
+        return self.map_frames(number_frames(frames, copied=ahead > 0), lambda _, result: result, bank, ahead)
 
     def encode_references(self, references: Photos | Bank) -> Bank:
         """Encode reference photos once, to pass as `references` any number of times."""
@@ -78,6 +101,14 @@ class Predictor:
     def map_groups(self, groups: Iterable[Group], finish: Finish[T]) -> Generator[T, None, None]:
         """Run any number of groups of any size in flat memory, calling `finish` on the worker threads."""
         return self._pipeline.run(groups, finish)
+
+    def map_frames(
+        self, steps: "Iterable[Step]", finish: "FinishFrame[T]", references: Bank | None, ahead: int
+    ) -> Generator[T, None, None]:
+        """Run a stream of any length in flat memory, calling `finish` on the worker threads."""
+        from cafcn_deploy.streaming.pipeline import Stream
+
+        return Stream(self._pipeline, references, finish).run(steps, ahead)
 
     def close(self) -> None:
         pipeline, self._open = self._open, None

@@ -1,5 +1,7 @@
-"""The options of `run` that photos and streams share."""
+"""The options of `run`, once they have been checked."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,6 +40,23 @@ class RunSettings:
             refine=self.refine,
             bank=self.bank,
         )
+
+
+@dataclass(frozen=True)
+class StreamSettings:
+    videos: Sequence[str]
+    cameras: Sequence[str]
+    camera_size: tuple[int, int] | None
+    fps: float | None
+    preview: tuple[str, int] | None
+    """The host and port to listen on."""
+    rotate_bytes: float
+
+
+def parse_size(text: str) -> tuple[int, int]:
+    if not (size := re.fullmatch(r"([1-9][0-9]{0,4})[xX×]([1-9][0-9]{0,4})", text)):
+        raise InputError(f"--camera-size takes WIDTHxHEIGHT, such as 1280x720, not {text}")
+    return int(size[1]), int(size[2])
 
 
 def parse_save(text: str) -> frozenset[str]:

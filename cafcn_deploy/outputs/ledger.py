@@ -83,6 +83,15 @@ class OutputFolder:
         """The groups with a file that has gone or changed since it was written."""
         return {entry.group for entry in self._read_ledger() if not self._is_unchanged(entry)}
 
+    def remove_group(self, group: str) -> None:
+        """Remove a group's files during a run. If one has been edited since, nothing is removed."""
+        entries = [e for e in self._read_ledger() if e.group == group and os.path.lexists(self.root / e.path)]
+        for entry in entries:
+            if not self._is_unchanged(entry):
+                raise OutputError(f"{self.root / entry.path}: has been edited, so its group is not run again")
+        self._remove([entry.path for entry in entries])
+        self._made.clear()
+
     def write(self, relative: str, data: bytes, group: str = "") -> None:
         path = self._enter(_Entry(relative, group, zlib.crc32(data)))
         write_whole(path, data, self._partial)
@@ -106,7 +115,8 @@ class OutputFolder:
 
     def _read_ledger(self) -> list[_Entry]:
         entries = [msgspec.convert(keys, _Entry) for keys in read_lines(self._ledger_path)]
-        return [entry for entry in entries if not Path(entry.path).is_absolute() and ".." not in Path(entry.path).parts]
+        newest = {entry.path: entry for entry in entries}.values()
+        return [entry for entry in newest if not Path(entry.path).is_absolute() and ".." not in Path(entry.path).parts]
 
     def _is_unchanged(self, entry: _Entry) -> bool:
         path = self.root / entry.path

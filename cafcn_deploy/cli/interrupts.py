@@ -1,0 +1,28 @@
+"""Lets a long run finish its frame and close its files when it is told to stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+INTERRUPTED = 130
+
+
+@contextmanager
+def stopping_on_signal(stop: threading.Event) -> Iterator[None]:
+    """Ctrl-C, SIGTERM or a closed terminal sets `stop`. The files are closed within moments."""
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+
+    def on_signal(*_: object) -> None:
+        if stop.is_set():  # the second time, it does not wait
+            raise KeyboardInterrupt
+        # From a thread, since the code that was interrupted may hold the event's lock.
+        threading.Thread(target=stop.set).start()
+
+    before = {number: signal.signal(number, on_signal) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""Video files, cameras and watched folders in; one result a frame out."""
