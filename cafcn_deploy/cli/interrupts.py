@@ -2,20 +2,24 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 INTERRUPTED = 130
+_ECHO_SECONDS = 1.0  # `timeout` and launchers deliver one signal twice
 
 
 @contextmanager
 def stopping_on_signal(stop: threading.Event) -> Iterator[None]:
-    """Ctrl-C, SIGTERM or a closed terminal sets `stop`. The files are closed within moments."""
+    """Ctrl-C, SIGTERM or a closed terminal sets `stop`. A second one does not wait."""
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
+    received: list[float] = []
 
     def on_signal(*_: object) -> None:
-        if stop.is_set():  # the second time, it does not wait
+        received.append(time.monotonic())
+        if received[-1] - received[0] > _ECHO_SECONDS:
             raise KeyboardInterrupt
         # From a thread, since the code that was interrupted may hold the event's lock.
         threading.Thread(target=stop.set).start()

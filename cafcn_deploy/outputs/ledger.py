@@ -76,8 +76,7 @@ class OutputFolder:
             (self.records / name).touch()
         shutil.rmtree(self._partial, ignore_errors=True)
         self._partial.mkdir()
-        write_whole(self._ledger_path, b"".join(map(_line, kept)))
-        self._ledger = self._stack.enter_context(self._ledger_path.open("ab", buffering=0))
+        self._start_ledger(kept)
 
     def incomplete_groups(self) -> set[str]:
         """The groups with a file that has gone or changed since it was written."""
@@ -85,12 +84,15 @@ class OutputFolder:
 
     def remove_group(self, group: str) -> None:
         """Remove a group's files during a run. If one has been edited since, nothing is removed."""
-        entries = [e for e in self._read_ledger() if e.group == group and os.path.lexists(self.root / e.path)]
+        ledger = self._read_ledger()
+        entries = [entry for entry in ledger if entry.group == group and os.path.lexists(self.root / entry.path)]
         for entry in entries:
             if not self._is_unchanged(entry):
                 raise OutputError(f"{self.root / entry.path}: has been edited, so its group is not run again")
         self._remove([entry.path for entry in entries])
         self._made.clear()
+        self._ledger.close()
+        self._start_ledger([entry for entry in ledger if entry.group != group])
 
     def write(self, relative: str, data: bytes, group: str = "") -> None:
         path = self._enter(_Entry(relative, group, zlib.crc32(data)))
@@ -102,6 +104,10 @@ class OutputFolder:
 
     def open_lines(self, relative: str = RESULTS) -> "Lines":
         return Lines(self._stack.enter_context(self.claim(relative).open("ab", buffering=0)))
+
+    def _start_ledger(self, entries: Iterable[_Entry]) -> None:
+        write_whole(self._ledger_path, b"".join(map(_line, entries)))
+        self._ledger: BinaryIO = self._stack.enter_context(self._ledger_path.open("ab", buffering=0))
 
     def _enter(self, entry: _Entry) -> Path:
         """The ledger is written first, so that it covers every file even after a kill."""
@@ -115,8 +121,7 @@ class OutputFolder:
 
     def _read_ledger(self) -> list[_Entry]:
         entries = [msgspec.convert(keys, _Entry) for keys in read_lines(self._ledger_path)]
-        newest = {entry.path: entry for entry in entries}.values()
-        return [entry for entry in newest if not Path(entry.path).is_absolute() and ".." not in Path(entry.path).parts]
+        return [entry for entry in entries if not Path(entry.path).is_absolute() and ".." not in Path(entry.path).parts]
 
     def _is_unchanged(self, entry: _Entry) -> bool:
         path = self.root / entry.path

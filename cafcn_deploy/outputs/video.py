@@ -19,7 +19,7 @@ class OverlayVideo:
 
     def __init__(self, out: OutputFolder, rate: float, live: bool) -> None:
         # MPEG-4 counts time in 16 bits, which a rate with more digits overflows.
-        self._out, self._rate = out, round(rate, 2 if rate < 600 else 0)
+        self._out, self._rate = out, max(0.01, round(rate, 2 if rate < 600 else 0))
         self._most_frames = LIVE_SECONDS * rate if live else float("inf")
         self._open: tuple[cv2.VideoWriter, Path] | None = None
         self._size, self._count = (0, 0), 0

@@ -1,5 +1,6 @@
 """Notices when a subfolder has been copied in whole."""
 
+import logging
 import os
 import threading
 import time
@@ -12,6 +13,8 @@ import watchfiles
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.folders import list_photos, list_subfolders
 from cafcn_deploy.images import read_picture
+
+log = logging.getLogger(__name__)
 
 PATIENCE = 15
 """A folder that looks half-copied is given this many times as long to change."""
@@ -26,6 +29,7 @@ class _Pending:
     contents: _Contents
     since: float
     half_copied: bool = False
+    reported: bool = False
 
 
 def settled_folders(root: Path, settle: float, stop: threading.Event) -> Iterator[tuple[Path, list[Path]]]:
@@ -84,6 +88,9 @@ def _photos_if_settled(folder: Path, state: _Pending, settle: float) -> list[Pat
             return []
         photos = list_photos(folder)
     except (OSError, InputError):  # it is being moved, or its permissions are not set yet
+        if not state.reported and time.monotonic() - state.since > settle * PATIENCE:
+            log.warning("%s: cannot be read; still waiting for it.", folder)
+            state.reported = True
         return []
     if not state.half_copied and (any(name.endswith(_UNFINISHED) for name, *_ in contents) or not _readable(photos)):
         state.half_copied = True

@@ -1,0 +1,77 @@
+import threading
+
+import cv2
+import numpy as np
+import pytest
+
+from cafcn_deploy import InputError
+from cafcn_deploy.streaming import sources
+from cafcn_deploy.streaming.capture import FIRST_PAUSE, LONGEST_PAUSE, Capture
+from cafcn_deploy.streaming.sources import Source, camera_source, redact, video_source
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("rtsp://cam:554/line/1", "rtsp://cam:554/line/1"),
+        ("rtsp://admin:secret@cam/line", "rtsp://cam/line"),
+        ("rtsp://admin:se@c/r#et@cam/line", "rtsp://cam/line"),
+        ("rtsp://admin:sec?ret@cam/line", "rtsp://..."),
+        ("http://cam/video.cgi?user=admin&pwd=secret", "http://cam/video.cgi..."),
+        ("http://cam/video.cgi?pwd=sec@ret", "http://..."),
+        ("rtsp://cam/user=admin_password=secret_channel=1", "rtsp://cam/user..."),
+        ("admin:secret@cam/line", "cam/line"),
+    ],
+)
+def test_passwords_are_taken_out_of_urls(url, shown):
+    assert redact(url) == shown
+
+
+def test_a_url_without_its_scheme_is_not_quoted_either():
+    with pytest.raises(InputError, match=r"^cam/line: no such file$"):
+        video_source("admin:secret@cam/line")
+
+
+def test_cameras_are_told_apart(monkeypatch):
+    monkeypatch.setattr(sources, "_has_backend", lambda _: True)
+    assert camera_source("2").target == 2
+    assert camera_source("/dev/video2").kind == "device"
+    csi = camera_source("csi:1", (1920, 1080), 60).target
+    assert all(part in csi for part in ("sensor-id=1", "width=1920,height=1080,framerate=60/1", "appsink"))
+    pipeline = camera_source("rtspsrc location=rtsp://cam user-pw=secret ! decodebin")
+    assert "appsink" in pipeline.target
+    assert "secret" not in repr(pipeline)
+
+
+@pytest.mark.skipif(cv2.videoio_registry.hasBackend(cv2.CAP_GSTREAMER), reason="this OpenCV has GStreamer")
+def test_missing_gstreamer_is_explained():
+    with pytest.raises(InputError, match=r"no GStreamer.*--system-site-packages"):
+        camera_source("csi")
+
+
+class Unpluggable:
+    """Like a V4L2 camera: after one failed read it reports success again, with a frame that is not new."""
+
+    def __init__(self, reads):
+        self.reads = iter(reads)
+
+    def read(self):
+        side = next(self.reads, 1)
+        return bool(side), np.zeros((side, side, 3), np.uint8) if side else None
+
+    def get(self, _):
+        return 0
+
+    def release(self):
+        pass
+
+
+def test_an_unplugged_camera_is_reopened_with_growing_pauses(monkeypatch):
+    openings, pauses, stop = iter([[8, 8, 0], *[[0]] * 6, [16]]), [], threading.Event()
+    monkeypatch.setattr(Source, "open", lambda _: Unpluggable(next(openings)))
+    monkeypatch.setattr(stop, "wait", pauses.append)
+    capture = Capture(camera_source("0"), None, stop)
+    frames = capture.frames(0)
+    assert [len(next(frames).pixels) for _ in range(3)] == [8, 8, 16]
+    assert pauses == [min(FIRST_PAUSE * 2**attempt, LONGEST_PAUSE) for attempt in range(7)]
+    assert capture.reconnections == 1
