@@ -9,6 +9,8 @@ from cafcn_deploy.folders import list_subfolders
 
 __all__ = ["UNGROUPED", "Dataset", "Sample", "open_dataset"]
 
+_ICOSEG_ARCHIVE = "dataset_public"
+
 
 def open_dataset(root: Path) -> Dataset:
     """`root` is a dataset's folder, the folder that its archive was unpacked into, or COCO's JSON file."""
@@ -17,10 +19,11 @@ def open_dataset(root: Path) -> Dataset:
         if not samples:
             raise InputError(f"{root}: no labelled photos; they go in images/<group>/ and masks/<group>/")
         references = root / "references"
-        names = " ".join(root.absolute().parts[-2:]).lower() if root.name == "dataset_public" else root.resolve().name
-        return Dataset(samples, references if references.is_dir() else None, "icoseg" in names.lower())
+        name = root.absolute().name
+        is_icoseg = name == _ICOSEG_ARCHIVE or "icoseg" in name.lower()
+        return Dataset(samples, references if references.is_dir() else None, is_icoseg)
     inside = list_subfolders(root)
-    wrapped = [folder for folder in inside if len(inside) == 1 or folder.name == "dataset_public"]
+    wrapped = [folder for folder in inside if len(inside) == 1 or folder.name == _ICOSEG_ARCHIVE]
     if wrapped and list_subfolders(wrapped[0]) and not root.resolve().is_relative_to(wrapped[0].resolve()):
         return open_dataset(wrapped[0])
     raise InputError(f"{root}: not a dataset in a known layout, such as images/<group>/ beside masks/<group>/")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from scipy.ndimage import distance_transform_edt
+from scipy.ndimage import distance_transform_edt  # type: ignore[import-untyped, unused-ignore]
 
 from cafcn_deploy.types import Array, Pixels
 
@@ -99,7 +99,7 @@ def weighted_f(stretched: Array, truth: Array) -> float:
 
 
 def iou(a: Array, b: Array) -> float:
-    return float(np.count_nonzero(a & b) / max(1, np.count_nonzero(a | b)))
+    return int(np.count_nonzero(a & b)) / max(1, int(np.count_nonzero(a | b)))
 
 
 def boundary_iou(found: Array, truth: Array) -> float:

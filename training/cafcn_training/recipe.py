@@ -47,6 +47,8 @@ class IcnetSpec(Table, frozen=True, tag_field="kind", tag="icnet"):
     """That model's network. `train` records it, so that a run or a bundle opens without that model."""
     cross_entropy: Rate = 0
     """The weight of a term beside the paper's IoU loss, which alone can stall at a high rate."""
+    head_spread: Rate = 0.01
+    """The deviation of the mask heads' first weights. A short training cannot grow them from the paper's."""
 
 
 NetworkSpec = EdgeSpec | LargeSpec | CafcnSpec | IcnetSpec

@@ -30,7 +30,8 @@ class GistGrouping(FolderGrouping):
         pool = np.flatnonzero(self.groups == self.groups[anchor])
         pool = pool[pool != anchor]
         distances = np.linalg.norm(self.descriptors[pool] - self.descriptors[anchor], axis=1)
-        nearest = pool[np.argsort(distances, kind="stable")[: max(size - 1, min(_PARTNERS, len(pool) // 2))]]
+        count = max(size - 1, min(_PARTNERS, len(pool) // 2))  # of a small folder, the nearer half
+        nearest = pool[np.argsort(distances, kind="stable")[:count]]
         return np.resize(np.append(anchor, rng.permutation(nearest)), size)
 
 

@@ -150,8 +150,10 @@ class Cafcn(Network):
             return self.classify(self.deconv9(x))
         # The same sums as one matrix product, since layers with a single channel cannot use a GPU's tensor cores.
         patches = F.linear(_as_tokens(x), self.deconv9.weight.flatten(1).T).transpose(1, 2).float()
-        enlarged = F.fold(patches, self.input_size, kernel_size=16, stride=8, padding=4) + self.deconv9.bias
-        return enlarged * self.classify.weight + self.classify.bias
+        enlarged = F.fold(patches, self.input_size, kernel_size=16, stride=8, padding=4)
+        return (enlarged + self.get_parameter("deconv9.bias")) * self.classify.weight + self.get_parameter(
+            "classify.bias"
+        )
 
     def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
         return weighted_entropy(self.predict(batch).logits, batch.common, batch.present.float())

@@ -101,7 +101,7 @@ class Icnet(Network):
         self.heads = nn.ModuleList(nn.Conv2d(_NARROW, 1, 1) for _ in range(4))
         for layer in self.modules():
             if isinstance(layer, nn.Conv2d | nn.Linear):
-                nn.init.normal_(layer.weight, std=0.01)
+                nn.init.normal_(layer.weight, std=spec.head_spread if layer in self.heads else 0.01)
                 nn.init.zeros_(layer.get_parameter("bias"))
         self.backbone = Vgg16(pretrained)
         self.saliency = FrozenSaliency(spec.saliency)
