@@ -12,20 +12,38 @@ if TYPE_CHECKING:
 
 class _Entry(NamedTuple):
     module: str
-    needs: str
-    """The package whose presence makes `auto` try it."""
-    extra: str | None
+    needs: tuple[str, ...]
+    """The packages whose presence makes `auto` try it."""
+    extra: str | None = None
+    for_gpus: bool = False
+    """Whether `auto` leaves it out on a machine without one."""
+    reads_onnx: bool = True
 
 
 RUNTIMES = {
-    "openvino": _Entry("cafcn_deploy.backends.openvino", "openvino", None),
-    "onnxruntime": _Entry("cafcn_deploy.backends.onnxruntime", "onnxruntime", None),
+    "tensorrt": _Entry("cafcn_deploy.backends.tensorrt", ("tensorrt", "pycuda"), "tensorrt", for_gpus=True),
+    "tensorrt-rtx": _Entry(
+        "cafcn_deploy.backends.tensorrt_rtx", ("tensorrt_rtx_bindings", "pycuda"), "tensorrt-rtx", for_gpus=True
+    ),
+    "openvino": _Entry("cafcn_deploy.backends.openvino", ("openvino",)),
+    "onnxruntime": _Entry("cafcn_deploy.backends.onnxruntime", ("onnxruntime",)),
+    "torch": _Entry("cafcn_training.backend", ("torch", "timm"), "train", for_gpus=True, reads_onnx=False),
 }
 
 
 def installed() -> list[str]:
     """The back ends that `auto` tries."""
-    return [name for name, entry in RUNTIMES.items() if find_spec(entry.needs)]
+    present = [name for name, entry in RUNTIMES.items() if all(map(find_spec, entry.needs))]
+    return [name for name in present if not RUNTIMES[name].for_gpus or _has_gpu()]
+
+
+def obstacle(name: str) -> str | None:
+    """Why a back end that may well build engines here cannot run them, if it cannot."""
+    if name not in RUNTIMES or "pycuda" not in RUNTIMES[name].needs:
+        return None
+    if not _has_gpu():
+        return "it needs an NVIDIA GPU with a working driver"
+    return None if find_spec("pycuda") else "it needs pycuda; run: pip install pycuda"
 
 
 def runtime(name: str) -> "Runtime":
@@ -33,5 +51,11 @@ def runtime(name: str) -> "Runtime":
         raise BackendError(f"no back end is called {name!r}; there are {', '.join(RUNTIMES)}")
     try:
         return cast("Runtime", import_module(RUNTIMES[name].module))
-    except ImportError as error:
+    except (ImportError, OSError) as error:
         raise BackendError(f"{name} cannot be imported ({error}); {install_hint(RUNTIMES[name].extra)}") from error
+
+
+def _has_gpu() -> bool:
+    from cafcn_deploy.backends.gpu import find_gpu
+
+    return find_gpu() is not None

@@ -8,7 +8,7 @@ import typer
 
 from cafcn_deploy.choices import Attention
 from cafcn_deploy.cli import options
-from cafcn_deploy.cli.terminal import printable
+from cafcn_deploy.cli.terminal import printable, say
 
 if TYPE_CHECKING:
     from cafcn_deploy.engine.build import Trial
@@ -25,6 +25,7 @@ def command(
     precision: options.Precision = "auto",
 ) -> None:
     """Compile a model for this machine, check it against FP32, and make it the engine that `run` uses."""
+    from cafcn_deploy.backends import obstacle
     from cafcn_deploy.bundle import check_replaceable, open_bundle
     from cafcn_deploy.engine.cache import build_engine
     from cafcn_deploy.engine.record import Request
@@ -43,6 +44,8 @@ def command(
                 shutil.copyfile(bundle.folder / name, folder / name)
             shutil.copytree(engine.folder, folder / ENGINE_FOLDER)
     print(printable(f"Chose {engine.record.variant}: {out or engine.folder}"))
+    if reason := obstacle(engine.record.variant.backend):
+        say(f"`run` does not use this engine here, because {reason}.")
 
 
 def _report(trial: "Trial") -> None:
@@ -56,4 +59,4 @@ def _report(trial: "Trial") -> None:
             facts.append(f"latency {engine.record.milliseconds:7.2f} ms")
     if trial.failure:
         facts.append(f"FAILED: {trial.failure}")
-    print(printable(f"{trial.variant!s:<18} " + "   ".join(facts)), flush=True)
+    print(printable(f"{trial.variant!s:<29} " + "   ".join(facts)), flush=True)

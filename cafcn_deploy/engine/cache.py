@@ -4,8 +4,10 @@ import atexit
 import hashlib
 import itertools
 import logging
+import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from cafcn_deploy.backends import installed
+from cafcn_deploy.backends import installed, obstacle
 from cafcn_deploy.bundle import Bundle
 from cafcn_deploy.engine.job import CALIBRATED
 from cafcn_deploy.engine.record import Engine, Request, read_engine
@@ -29,13 +31,17 @@ log = logging.getLogger(__name__)
 
 def obtain_engine(bundle: Bundle, request: Request) -> Engine:
     """The engine beside the bundle, or else the last explicit build, or else the last automatic one."""
+    if reason := obstacle(request.backend):
+        raise BackendError(f"{request.backend} cannot run here: {reason}")
     if engine := _usable(bundle, request, _home(bundle)):
         return engine
     with _locked(bundle) as home:
         if engine := _usable(bundle, request, home):  # another process may just have built it
             return engine
-        log.info("Building an engine for %s on this machine; later runs reuse it.", bundle.manifest.name)
-        if stale := _chosen(bundle, request, home):
+        stale = _chosen(bundle, request, _home(bundle))  # a read-only cache still says what the user chose
+        action = "Checking the" if stale and stale.record.difference is None else "Building an"
+        log.info("%s engine for %s on this machine; later runs reuse it.", action, bundle.manifest.name)
+        if stale:
             try:
                 engine = _build(bundle, Request(*msgspec.structs.astuple(stale.record.variant)), home, stale=stale)
                 _point(home, _successor_name(stale), engine)
@@ -52,7 +58,9 @@ def build_engine(bundle: Bundle, request: Request, photos: Path | None, report: 
     with _locked(bundle) as home:
         engine = _build(bundle, request, home, photos=photos, report=report)
         variant = engine.record.variant
-        for backend, precision in itertools.product(("auto", variant.backend), ("auto", variant.precision)):
+        # One that cannot run here must not displace one that can.
+        backends = [variant.backend] if engine.record.difference is None else ["auto", variant.backend]
+        for backend, precision in itertools.product(backends, ("auto", variant.precision)):
             _point(home, _explicit_name(Request(backend, precision)), engine)
         return engine
 
@@ -67,7 +75,8 @@ def _usable(bundle: Bundle, request: Request, home: Path) -> Engine | None:
 
 def _chosen(bundle: Bundle, request: Request, home: Path) -> Engine | None:
     engines = read_engine(bundle.folder / ENGINE_FOLDER), _follow(home, _explicit_name(request))
-    return next((engine for engine in engines if engine and request.admits(engine.record.variant)), None)
+    admitted = (engine for engine in engines if engine and request.admits(engine.record.variant))
+    return next((engine for engine in admitted if not obstacle(engine.record.variant.backend)), None)
 
 
 def _build(
@@ -80,13 +89,12 @@ def _build(
 ) -> Engine:
     from cafcn_deploy.engine.build import Calibration, build
 
-    kept = stale.folder / CALIBRATED if stale else None
-    calibration = Calibration(photos, kept.read_bytes() if kept and kept.exists() else None)
-    scratch = home / "building"
-    shutil.rmtree(scratch, ignore_errors=True)  # what a killed build left
+    calibration = Calibration(photos, _kept_ranges(stale) if stale else None)
+    unchecked = stale if stale and stale.record.difference is None and stale.is_whole(bundle) else None
+    scratch = home / f"building-{os.urandom(4).hex()}"  # never a killed build's, whose child may still be ending
     try:
         scratch.mkdir()
-        built = build(bundle, request, calibration, scratch, report)
+        built = build(bundle, request, calibration, scratch, report, unchecked)
         # A name of its own, so that a process that is loading the last engine is not disturbed.
         folder = Path(tempfile.mkdtemp(dir=home, prefix=f"{built.folder.parent.name}-"))
         folder.chmod(built.folder.stat().st_mode)
@@ -95,6 +103,16 @@ def _build(
         raise OutputError(f"{home}: {error.strerror}; set CAFCN_CACHE to another folder") from error
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _kept_ranges(stale: Engine) -> bytes | None:
+    if CALIBRATED not in stale.record.files:
+        return None
+    path = stale.folder / CALIBRATED
+    if path.is_file() and zlib.crc32(ranges := path.read_bytes()) == stale.record.files[CALIBRATED]:
+        return ranges
+    log.warning("The engine's calibration is damaged, so the model's own is used; run build-engine to redo it.")
+    return None
 
 
 def _home(bundle: Bundle) -> Path:
@@ -114,7 +132,7 @@ def _locked(bundle: Bundle) -> Iterator[Path]:
         home = Path(tempfile.mkdtemp(prefix="cafcn-"))
         atexit.register(shutil.rmtree, home, ignore_errors=True)
     with FileLock(home / "lock"):
-        named = {pointer.read_text() for pointer in home.glob("*.choice")}
+        named = {pointer.read_text(errors="replace") for pointer in home.glob("*.choice")}
         for folder in [path for path in home.iterdir() if path.is_dir() and path.name not in named]:
             shutil.rmtree(folder, ignore_errors=True)
         yield home
@@ -126,7 +144,8 @@ def _explicit_name(request: Request) -> str:
 
 def _automatic_name(request: Request) -> str:
     """Installing another back end changes the name, so that `auto` measures again."""
-    return f"automatic-{'+'.join(installed()) if request.backend == 'auto' else request.backend}-{request.precision}"
+    backends = "+".join(installed()) if request.backend == "auto" else request.backend
+    return f"automatic-{backends}-{request.precision}-{request.attention}"
 
 
 def _successor_name(stale: Engine) -> str:

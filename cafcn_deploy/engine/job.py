@@ -4,6 +4,7 @@ import msgspec
 
 from cafcn_deploy.backends.base import Variant
 
+JOB = "job.json"
 OUTCOME = "outcome.json"
 MASKS = "masks.npy"
 CALIBRATED = "calibrated.json"
@@ -16,6 +17,10 @@ class Job(msgspec.Struct, frozen=True):
     folder: str
     probe: str
     calibration: str | None
+    builds: bool
+    """If not, the folder already holds the engine."""
+    runs: bool
+    """If not, the engine is left unchecked."""
 
 
 class Outcome(msgspec.Struct, frozen=True):

@@ -5,6 +5,7 @@ import msgspec
 from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import Bundle
+from cafcn_deploy.engine.attention import with_plugin
 from cafcn_deploy.engine.fp16 import to_fp16
 from cafcn_deploy.engine.graphs import HEAVY_GRAPHS, Graphs, inline_attention, load_graphs
 from cafcn_deploy.engine.int8 import Ranges, to_int8
@@ -21,4 +22,5 @@ def lower(bundle: Bundle, variant: Variant, ranges: bytes | None = None) -> Grap
             decoded = msgspec.json.decode(ranges or bundle.read(RANGES), type=Ranges)
             graphs[name] = to_int8(graphs[name], decoded[name], runtime(variant.backend).UNSIGNED_INT8)
         graphs[name] = rewrite_exactly(graphs[name], variant)
-    return {name: inline_attention(model) for name, model in graphs.items()}
+    finish = with_plugin if variant.attention == "plugin" else inline_attention
+    return {name: finish(model) for name, model in graphs.items()}

@@ -46,13 +46,20 @@ class Engine:
     def size(self) -> int:
         return sum((self.folder / name).stat().st_size for name in self.record.files)
 
-    def is_usable(self, bundle: Bundle) -> bool:
-        """Whether it is whole, and made from this model for this device and these versions."""
+    def is_whole(self, bundle: Bundle) -> bool:
+        """Whether it is undamaged, and made from this model."""
         try:
-            current = self.record.model == bundle.digest and self.record.fingerprint == fingerprint(self.record.variant)
-            return current and checksums(self.folder) == self.record.files
-        except (OSError, BackendError):
+            return self.record.model == bundle.digest and checksums(self.folder) == self.record.files
+        except OSError:
             return False
+
+    def is_usable(self, bundle: Bundle) -> bool:
+        """Whether it is whole, and has passed its check on this device with these versions."""
+        try:
+            current = self.record.difference is not None and self.record.fingerprint == fingerprint(self.record.variant)
+        except BackendError:
+            return False
+        return current and self.is_whole(bundle)
 
     def load(self, bundle: Bundle, threads: int) -> Backend:
         return runtime(self.record.variant.backend).load(self.folder, self.record.variant, bundle, threads)

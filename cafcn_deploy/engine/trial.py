@@ -1,19 +1,19 @@
 """Builds one variant and tries it on real pictures, in a process of its own: runtimes can crash."""
 
 import statistics
-import sys
 import time
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from cafcn_deploy.backends import runtime
+from cafcn_deploy.backends import RUNTIMES, runtime
 from cafcn_deploy.backends.base import Backend, pad_bank, reference_weights
-from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.bundle import Bundle, open_bundle
 from cafcn_deploy.engine.calibration import measure_ranges
 from cafcn_deploy.engine.graphs import load_graphs
-from cafcn_deploy.engine.job import CALIBRATED, MASKS, OUTCOME, Job, Outcome
+from cafcn_deploy.engine.job import CALIBRATED, JOB, MASKS, OUTCOME, Job, Outcome
 from cafcn_deploy.engine.lowering import lower
 from cafcn_deploy.errors import CafcnError
 from cafcn_deploy.manifest import Manifest
@@ -22,51 +22,60 @@ from cafcn_deploy.types import Array, Pixels
 _TIMING_SECONDS = 0.25
 
 
-def try_out(backend: Backend, manifest: Manifest, pixels: Pixels) -> tuple[Array, float]:
-    """A group's masks, and the median milliseconds to encode and decode one picture."""
+def probe_masks(backend: Backend, manifest: Manifest, pixels: Pixels, batch: int) -> Array:
+    """A group's masks, from calls of `batch` pictures."""
     pixels = pixels[: manifest.bank_capacity]
-    encoded = [backend.encode(picture[None]) for picture in pixels]
-    bank = backend.make_bank(pad_bank([backend.summaries(features)[0] for features in encoded], manifest))
+    parts = [slice(start, start + batch) for start in range(0, len(pixels), batch)]
+    encoded = [backend.encode(pixels[part]) for part in parts]
+    bank = backend.make_bank(pad_bank([row for features in encoded for row in backend.summaries(features)], manifest))
     weights = reference_weights(len(pixels), range(len(pixels)), manifest)
-    maps = [backend.decode(features, bank, row[None]) for features, row in zip(encoded, weights, strict=True)]
+    maps = [backend.decode(features, bank, weights[part]) for features, part in zip(encoded, parts, strict=True)]
+    masks, presence, _ = map(np.concatenate, zip(*maps, strict=True))
+    # Presence decides whether a mask is kept at all, so it is part of what must agree.
+    return np.asarray(masks * (0.5 + 0.5 * np.tanh(presence / 2))[:, None, None] if manifest.judges_presence else masks)
+
+
+def _latency(backend: Backend, manifest: Manifest, picture: Pixels) -> float:
+    """The median milliseconds to encode and decode one picture."""
+    bank = backend.make_bank(pad_bank(list(backend.summaries(backend.encode(picture))), manifest))
+    weights = reference_weights(1, [0], manifest)
     seconds: list[float] = []
     while len(seconds) < 3 or sum(seconds) < _TIMING_SECONDS:
         began = time.perf_counter()
-        backend.decode(backend.encode(pixels[:1]), bank, weights[:1])
+        backend.decode(backend.encode(picture), bank, weights)
         seconds.append(time.perf_counter() - began)
-    # Presence decides whether a mask is kept at all, so it is part of what must agree.
-    masks = [
-        one.mask[0] * (0.5 + 0.5 * np.tanh(one.presence[0] / 2) if manifest.judges_presence else 1) for one in maps
-    ]
-    return np.stack(masks), 1000 * statistics.median(seconds)
+    return 1000 * statistics.median(seconds)
+
+
+def write_engine(bundle: Bundle, variant: Variant, folder: Path) -> None:
+    """The runtime's files alone, unchecked, with the ranges that the folder holds if it holds any."""
+    ranges = (folder / CALIBRATED).read_bytes() if (folder / CALIBRATED).exists() else None
+    graphs = lower(bundle, variant, ranges) if RUNTIMES[variant.backend].reads_onnx else {}
+    runtime(variant.backend).build(graphs, variant, bundle, folder)
 
 
 def _work(job: Job, desk: Path) -> Outcome:
     bundle, folder = open_bundle(job.model), Path(job.folder)
-    calibrated = folder / CALIBRATED
     if job.calibration and job.variant.precision == "int8":
         with np.load(job.calibration) as groups:
             ranges = measure_ranges(load_graphs(bundle), bundle.manifest, list(groups.values()))
-        calibrated.write_bytes(msgspec.json.encode(ranges))
-    module = runtime(job.variant.backend)
-    graphs = lower(bundle, job.variant, calibrated.read_bytes() if calibrated.exists() else None)
-    module.build(graphs, job.variant, bundle, folder)
-    backend = module.load(folder, job.variant, bundle, threads=1)
-    try:
-        masks, milliseconds = try_out(backend, bundle.manifest, np.load(job.probe))
-    finally:
-        backend.close()
-    np.save(desk / MASKS, masks)
-    return Outcome(milliseconds=milliseconds)
+        (folder / CALIBRATED).write_bytes(msgspec.json.encode(ranges))
+    if job.builds:
+        write_engine(bundle, job.variant, folder)
+    if not job.runs:
+        return Outcome()
+    pixels = np.load(job.probe)
+    with closing(runtime(job.variant.backend).load(folder, job.variant, bundle, threads=1)) as backend:
+        # A GPU runs other kernels for a batch than for one picture, so both are checked.
+        masks = [probe_masks(backend, bundle.manifest, pixels, batch) for batch in {1, backend.batch_size}]
+        np.save(desk / MASKS, np.stack(masks))
+        return Outcome(milliseconds=_latency(backend, bundle.manifest, pixels[:1]))
 
 
-def main(desk: Path) -> None:
+def main(folder: str) -> None:
+    desk = Path(folder)
     try:
-        outcome = _work(msgspec.json.decode(sys.stdin.read(), type=Job), desk)
+        outcome = _work(msgspec.json.decode((desk / JOB).read_bytes(), type=Job), desk)
     except (CafcnError, OSError) as error:
         outcome = Outcome(error=str(error))
     (desk / OUTCOME).write_bytes(msgspec.json.encode(outcome))
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

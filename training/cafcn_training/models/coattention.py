@@ -1,10 +1,27 @@
 """The one co-attention operator. docs/kernel.md defines it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 from torch import Tensor
 
 MASKED = -1e4
 """The bias that hides a position. It is finite, so a row with nothing left still has a softmax."""
+
+Operator = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+_operator: ContextVar[Operator | None] = ContextVar("operator", default=None)
+
+
+@contextmanager
+def computed_by(operator: Operator) -> Iterator[None]:
+    """On this thread, hand every call of `coattention` to another implementation."""
+    token = _operator.set(operator)
+    try:
+        yield
+    finally:
+        _operator.reset(token)
 
 
 def coattention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, weights: Tensor) -> Tensor:
@@ -18,6 +35,8 @@ def coattention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, weights
         batch = next((t.shape[0] for t in inputs if not isinstance(t.shape[0], int)), query.shape[0])
         shape = (batch, query.shape[1], value.shape[3])
         return torch.onnx.ops.symbolic("cafcn::CoAttention", inputs, dtype=query.dtype, shape=shape, version=1)
+    if operator := _operator.get():
+        return operator(*inputs)
     with torch.autocast(query.device.type, enabled=False):
         logits = query.float()[:, None] @ key.float().transpose(2, 3) + bias.float()[:, :, None]
         shares = weights.float() / weights.float().sum(1, keepdim=True).clamp_min(1e-20)

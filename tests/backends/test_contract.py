@@ -1,0 +1,95 @@
+"""One set of checks for every back end and precision that runs here."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+
+from cafcn_deploy.backends import RUNTIMES, installed, runtime
+from cafcn_deploy.backends.base import Variant, pad_bank, reference_weights
+from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.engine.build import probe_pixels
+from cafcn_deploy.engine.trial import probe_masks, write_engine
+from cafcn_deploy.errors import BackendError
+
+BUNDLE = open_bundle("edge")
+MANIFEST = BUNDLE.manifest
+THREADS = 4
+AGREEMENT = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 0.02, "int8": 0.03}
+
+
+def variants_here():
+    found = []
+    for name in dict.fromkeys([*installed(), *(["torch"] if find_spec("timm") else [])]):
+        marks = [pytest.mark.gpu] if RUNTIMES[name].for_gpus and name in installed() else []
+        with suppress(BackendError):
+            for variant in runtime(name).variants():
+                found.append(pytest.param(variant, marks=marks, id=f"{name}-{variant.precision}-{variant.attention}"))
+    return found
+
+
+def opened(variant, folder):
+    write_engine(BUNDLE, variant, folder)
+    return closing(runtime(variant.backend).load(folder, variant, BUNDLE, THREADS))
+
+
+@pytest.fixture(scope="module")
+def pixels():
+    return probe_pixels(MANIFEST.input_size)
+
+
+@pytest.fixture(scope="module")
+def expected(pixels, tmp_path_factory):
+    with opened(Variant("onnxruntime", "fp32"), tmp_path_factory.mktemp("reference")) as backend:
+        return probe_masks(backend, MANIFEST, pixels, 1)
+
+
+@pytest.fixture(scope="module", params=variants_here())
+def variant(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def backend(variant, tmp_path_factory):
+    with opened(variant, tmp_path_factory.mktemp("engine")) as backend:
+        yield backend
+
+
+def test_agrees_with_the_reference_at_every_batch_size(backend, variant, pixels, expected):
+    single = probe_masks(backend, MANIFEST, pixels, 1)
+    assert np.abs(single - expected).mean() <= AGREEMENT[variant.precision]
+    for batch in {min(3, backend.batch_size), backend.batch_size} - {1}:
+        assert np.abs(probe_masks(backend, MANIFEST, pixels, batch) - single).mean() <= AGREEMENT[variant.precision]
+
+
+def test_threads_get_their_own_results(backend, pixels):
+    def bank_of(pictures):
+        summaries = [backend.summaries(backend.encode(picture[None]))[0] for picture in pictures]
+        return backend.make_bank(pad_bank(summaries, MANIFEST))
+
+    banks, weights = [bank_of(pixels[:2]), bank_of(pixels[6:])], reference_weights(2, [None], MANIFEST)
+
+    def mask(index):
+        return backend.decode(backend.encode(pixels[index % 3][None]), banks[index % 2], weights).mask
+
+    alone = [mask(index) for index in range(6)]
+    assert not np.array_equal(alone[0], alone[3]), "the bank must matter"
+    with ThreadPoolExecutor(2 * THREADS) as pool:
+        for index, result in enumerate(pool.map(mask, range(12))):
+            np.testing.assert_array_equal(result, alone[index % 6])
+
+
+def test_the_caller_owns_what_it_gets(backend, pixels):
+    features = backend.encode(pixels[:1])
+    summaries = backend.summaries(features)
+    bank, weights = backend.make_bank(pad_bank(list(summaries), MANIFEST)), reference_weights(1, [0], MANIFEST)
+    arrays = [summaries, *backend.decode(features, bank, weights)]
+    copies = [array.copy() for array in arrays]
+    for picture in pixels[1 : 2 + THREADS]:
+        backend.decode(backend.encode(picture[None]), bank, weights)
+    for array, copy in zip(arrays, copies, strict=True):
+        assert array.dtype == np.float32 and len(array) == 1 and np.isfinite(array).all()
+        np.testing.assert_array_equal(array, copy)
+    np.testing.assert_array_equal(backend.decode(features, bank, weights).mask, arrays[1])

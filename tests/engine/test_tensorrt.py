@@ -1,0 +1,111 @@
+"""The graphs that TensorRT gets, and real builds of them with TensorRT-RTX, which needs no GPU for that."""
+
+import json
+import subprocess
+import sys
+
+import onnx
+import pytest
+from onnx import TensorProto
+
+pytest.importorskip("tensorrt_rtx_bindings")
+
+from cafcn_deploy.backends import obstacle, runtime
+from cafcn_deploy.backends.base import Variant
+from cafcn_deploy.backends.nvidia.qdq import qdq_faults
+from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.engine.graphs import weights_of
+from cafcn_deploy.engine.lowering import lower
+from cafcn_deploy.errors import BackendError, BundleError
+from cafcn_deploy.types import GRAPHS
+
+RTX = "tensorrt-rtx"
+EDGE = open_bundle("edge")
+
+
+def build(bundle, precision, folder):
+    variant = Variant(RTX, precision)
+    graphs = lower(bundle, variant)
+    runtime(RTX).build(graphs, variant, bundle, folder)
+    assert all((folder / f"{name}.engine").stat().st_size > 1000 for name in GRAPHS)
+    return graphs
+
+
+@pytest.mark.parametrize(("precision", "stored"), [("fp32", "float32"), ("fp16", "float16"), ("int8", "int8")])
+def test_builds_edge(precision, stored, tmp_path):
+    encoder = build(EDGE, precision, tmp_path)["encoder"]
+    weights = weights_of(encoder).values()
+    assert sum(w.size for w in weights if w.dtype == stored) > 0.5 * sum(w.size for w in weights)
+    # TensorRT can do nothing with uint8 but cast it.
+    assert {node.op_type for node in encoder.graph.node if "pixels" in node.input} == {"Cast"}
+    ports = json.loads((tmp_path / "ports.json").read_text())
+    assert ports["encoder"]["inputs"]["pixels"] == {"shape": [-1, 256, 256, 3], "dtype": "uint8"}
+    assert all(port["shape"][0] == 1 for port in ports["bank"]["outputs"].values())
+
+
+def test_builds_large(tmp_path):
+    try:
+        build(open_bundle("large"), "fp16", tmp_path)
+    except BundleError as error:
+        if "cannot download" not in str(error):
+            raise
+        pytest.skip(str(error))
+
+
+def test_refuses_the_unsigned_graph_that_it_would_build_wrongly(tmp_path):
+    graphs = lower(EDGE, Variant("onnxruntime", "int8"))
+    assert qdq_faults(graphs["encoder"])
+    with pytest.raises(BackendError, match=r"INT8 rules.*zero point"):
+        runtime(RTX).build(graphs, Variant(RTX, "int8"), EDGE, tmp_path)
+
+
+def test_says_why_it_cannot_read_a_graph(tmp_path):
+    bank = lower(EDGE, Variant(RTX, "fp32"))["bank"]
+    bank.graph.node[0].op_type = "Unheard"
+    with pytest.raises(BackendError, match=r"cannot read the graph.*Unheard"):
+        runtime(RTX).build({"bank": bank}, Variant(RTX, "fp32"), EDGE, tmp_path)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_the_plugin_gets_the_types_that_it_takes(precision):
+    decoder = lower(EDGE, Variant(RTX, precision, "plugin"))["decoder"]
+    onnx.checker.check_model(decoder)
+    assert not decoder.functions and not qdq_faults(decoder)
+    (node,) = (node for node in decoder.graph.node if node.op_type == "CoAttention")
+    assert {item.name: item.s for item in node.attribute} == {"plugin_version": b"1", "plugin_namespace": b"cafcn"}
+    types = {v.name: v.type.tensor_type.elem_type for v in onnx.shape_inference.infer_shapes(decoder).graph.value_info}
+    narrow = TensorProto.FLOAT16 if precision == "fp16" else TensorProto.FLOAT
+    assert [types.get(name, TensorProto.FLOAT) for name in node.input] == [narrow] * 3 + [TensorProto.FLOAT] * 2
+
+
+def test_the_parser_finds_the_plugin_for_the_node(tmp_path):
+    """TensorRT-RTX goes as far as making the plugin, and then ends the process."""
+    pytest.importorskip("cuda.bindings")
+    (tmp_path / "decoder.onnx").write_bytes(lower(EDGE, Variant(RTX, "fp16", "plugin"))["decoder"].SerializeToString())
+    script = """
+import os, tensorrt_rtx_bindings as trt
+from cafcn_kernels.plugin import register
+type(register(trt)).create_plugin = lambda *_: os._exit(42)
+logger = trt.Logger()
+builder = trt.Builder(logger)
+network = builder.create_network(0)
+trt.OnnxParser(network, logger).parse_from_file("decoder.onnx")
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 42, done.stdout + done.stderr
+
+
+def test_a_damaged_timing_cache_is_never_handed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAFCN_CACHE", str(tmp_path))
+    library = runtime(RTX)._LIBRARY
+    library.remember("timings", b"measured")
+    assert library.recall("timings") == b"measured"
+    (path,) = (tmp_path / "tensorrt").iterdir()
+    path.write_bytes(path.read_bytes()[:-1])
+    assert library.recall("timings") == b""
+
+
+@pytest.mark.skipif(not obstacle(RTX), reason="needs a machine where it cannot run")
+def test_loading_without_a_driver_is_an_error_and_no_crash(tmp_path):
+    with pytest.raises(BackendError, match="cannot run here"):
+        runtime(RTX).load(tmp_path, Variant(RTX, "fp16"), EDGE, 1)
