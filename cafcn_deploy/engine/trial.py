@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from cafcn_deploy.backends import RUNTIMES, runtime
-from cafcn_deploy.backends.base import Backend, pad_bank, reference_weights
+from cafcn_deploy.backends.base import Backend, Variant, pad_bank, reference_weights
 from cafcn_deploy.bundle import Bundle, open_bundle
 from cafcn_deploy.engine.calibration import measure_ranges
 from cafcn_deploy.engine.graphs import load_graphs
