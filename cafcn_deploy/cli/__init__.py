@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from cafcn_deploy import __version__
-from cafcn_deploy.cli import build_engine, evaluate, export, run, train
+from cafcn_deploy.cli import build_engine, doctor, evaluate, export, run, train
 from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
 from cafcn_deploy.errors import CafcnError
 
@@ -20,6 +20,7 @@ app.command("build-engine")(build_engine.command)
 app.command("eval")(evaluate.command)
 app.command("train")(train.command)
 app.command("export")(export.command)
+app.command("doctor")(doctor.command)
 
 
 def _show_version(asked: bool) -> None:

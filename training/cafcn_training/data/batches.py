@@ -24,6 +24,7 @@ def make_batch(rng: np.random.Generator, store: Store, grouping: FolderGrouping,
     else:
         scenes = lay_out(rng, casts, store.boxes)
         colour, common, salient = _render(scenes, store)
+        colour = _as_another_camera(rng, colour, store)
         references = _choose_references(rng, scenes.reliable, itself)
         banked = references | (itself & (rng.random((len(itself), 1)) < 0.5))
         # A picture that is its own only reference gives plain saliency.
@@ -67,6 +68,17 @@ def _render(scenes: Scenes, store: Store) -> tuple[Tensor, Tensor, Tensor]:
     objects = torch.cat([back_mask * (1 - cover), torch.minimum(front_mask, cover)], 1)
     common = (objects * per_picture(scenes.is_member)).sum(1, keepdim=True)
     return torch.lerp(back, front, cover), common, objects.sum(1, keepdim=True)
+
+
+def _as_another_camera(rng: np.random.Generator, colour: Tensor, store: Store) -> Tensor:
+    """Blur, sharpen and add noise. A mobile network otherwise leans on the training photos' own softness."""
+    shape = (len(colour), 1, 1, 1)
+    sharpening = _tensor(rng.uniform(-1, 2, shape) * (rng.random(shape) < 0.7), store)
+    grain = _tensor(rng.uniform(0, 0.035, shape) * (rng.random(shape) < 0.35), store)
+    generator = torch.Generator(store.device).manual_seed(int(rng.integers(2**31)))
+    noise = torch.randn(colour.shape, generator=generator, device=store.device)
+    soft = F.avg_pool2d(colour, 3, stride=1, padding=1, count_include_pad=False)
+    return torch.lerp(colour, soft, -sharpening).addcmul_(noise, grain)
 
 
 def _tensor(values: Array, store: Store) -> Tensor:

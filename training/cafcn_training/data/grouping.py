@@ -10,7 +10,8 @@ from cafcn_training.data.store import Store
 from cafcn_training.models import Network
 
 _NEIGHBOURS = 24
-_CANDIDATES = 6
+_CANDIDATES = 16
+_HARD_SHARE = 0.35
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,13 @@ class LookalikeGrouping(FolderGrouping):
 
     def strangers(self, rng: np.random.Generator, anchor: int, members: Array) -> Array:
         candidates = super().strangers(rng, anchor, np.tile(members, _CANDIDATES)).reshape(_CANDIDATES, -1)
-        likeness = (self.descriptors[candidates] @ self.descriptors[members].T).mean(-1)
-        # The first that is unlike the group, or else the least like it.
-        return np.asarray(candidates[likeness.clip(min=self.unlike).argmin(0), np.arange(len(members))])
+        centre = self.descriptors[members].mean(0)
+        likeness = self.descriptors[candidates] @ centre
+        # The more alike a group's members are, the more a stranger may resemble them.
+        limit = max(self.unlike, 0.5 * centre @ centre)
+        hard = rng.random(len(members)) < _HARD_SHARE
+        rank = np.where(likeness > limit, 2 + likeness, -likeness * hard)
+        return np.asarray(candidates[rank.argmin(0), np.arange(len(members))])
 
 
 @torch.no_grad()

@@ -91,8 +91,8 @@ def _framed(rng: np.random.Generator, boxes: Array) -> Array:
     view = rng.random((count, 1))
     usual = rng.uniform(0.7, 1.05, (count, 1))
     close = np.maximum(boxes[:, 2:].mean(1, keepdims=True) * rng.uniform(0.7, 1.2, (count, 1)), 0.35)
-    wide = rng.uniform(1.1, 2.0, (count, 1))
-    scale = np.where(view < 0.17, close, np.where(view > 0.88, wide, usual)) * _stretch(rng, count)
+    wide = rng.uniform(1.1, 2.4, (count, 1))
+    scale = np.where(view < 0.17, close, np.where(view > 0.86, wide, usual)) * _stretch(rng, count)
     slack = np.abs(1 - scale)
     centre = (boxes[:, :2] + rng.normal(0, 0.3, (count, 2)) * scale).clip(-slack, slack)
     return _warp(rng, scale, centre, np.zeros_like(centre))
@@ -100,7 +100,7 @@ def _framed(rng: np.random.Generator, boxes: Array) -> Array:
 
 def _pasted(rng: np.random.Generator, boxes: Array) -> Array:
     count = len(boxes)
-    reach = np.exp(rng.uniform(np.log(0.16), np.log(0.65), (count, 1)))
+    reach = np.exp(rng.uniform(np.log(0.12), np.log(0.7), (count, 1)))
     scale = boxes[:, 2:].max(1, keepdims=True) / reach * _stretch(rng, count)
     away = rng.choice([-1, 1], (count, 2)) * np.sqrt(rng.random((count, 2)))
     return _warp(rng, scale, boxes[:, :2], away * (1.05 - (boxes[:, 2:] / scale).clip(max=1)))

@@ -68,7 +68,7 @@ class _Embeddings(nn.Module):
         trained = self.position_embeddings.detach()
         square = trained[:, 1:].transpose(1, 2).unflatten(2, (_TRAINED_GRID, _TRAINED_GRID))
         fitted = F.interpolate(square, size=self.grid, mode="bicubic").flatten(2).transpose(1, 2)
-        self.positions = torch.cat([trained[:, :1] + self.cls_token.detach(), fitted], dim=1)
+        self.positions.copy_(torch.cat([trained[:, :1] + self.cls_token.detach(), fitted], dim=1))
 
     def forward(self, image: Tensor) -> Tensor:
         patches = self.patch_embeddings["projection"](image).flatten(2).transpose(1, 2)

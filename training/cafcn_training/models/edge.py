@@ -40,7 +40,7 @@ class Edge(Shipped):
     def extract(self, image: Tensor) -> Extracted:
         fine, middle, coarse, deep = self.backbone(image)
         context = self.context(F.relu(self.lateral(coarse) + double(self.deep(deep))))
-        return Extracted(fine, middle, context, context)
+        return Extracted(fine, middle, context, context, context)
 
     def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:
         return cosine_distance(self.imitate(own.semantic), taught.semantic)

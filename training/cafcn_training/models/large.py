@@ -13,13 +13,15 @@ from cafcn_training.models.layers import blocks, conv
 from cafcn_training.models.shipped import Extracted, Shipped
 from cafcn_training.recipe import LargeSpec
 
+_ANCHORED = slice(5, None, 23)  # a scatter of each picture's positions
+
 
 class Large(Shipped):
     downloads: ClassVar[dict[str, Download]] = {"dinov2": dinov2.PUBLISHED}
 
     def __init__(self, spec: LargeSpec, pretrained: bool) -> None:
         backbone, (fine, middle) = pyramid(spec.detail_backbone, (1, 2), pretrained)
-        super().__init__(spec.input_size, (fine, middle + 64, spec.width, dinov2.WIDTH), (128, 64, 32))
+        super().__init__(spec.input_size, (fine, middle + 64, spec.width, dinov2.WIDTH + spec.width), (128, 64, 32))
         self.backbone = backbone
         self.dinov2 = dinov2.Dinov2(spec.input_size // 16)
         self.taps = nn.ModuleList(conv(dinov2.WIDTH, spec.width, relu=False) for _ in range(4))
@@ -31,4 +33,12 @@ class Large(Shipped):
         taps = self.dinov2(image)
         first, *rest = (project(tap) for project, tap in zip(self.taps, taps, strict=True))
         context = self.context(F.dropout2d(F.relu(sum(rest, first)), 0.1, self.training))
-        return Extracted(fine, torch.cat([middle, self.unfold(context)], 1), context, taps[-1])
+        identity = torch.cat([taps[-1].to(context.dtype), context], 1)
+        return Extracted(fine, torch.cat([middle, self.unfold(context)], 1), context, taps[-1], identity)
+
+    def anchor_loss(self, extracted: Extracted, embedding: Tensor) -> Tensor:
+        """Positions that are alike to DINOv2, background included, stay alike."""
+        own = embedding[:, _ANCHORED].flatten(0, 1).float()
+        frozen = extracted.semantic.flatten(2).transpose(1, 2)[:, _ANCHORED].flatten(0, 1).float()
+        frozen = F.normalize(frozen - frozen.mean(0))
+        return F.mse_loss((own @ own.T).float(), (frozen @ frozen.T).float())

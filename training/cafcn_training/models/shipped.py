@@ -23,8 +23,11 @@ class Extracted(NamedTuple):
     middle: Tensor
     """At an eighth."""
     context: Tensor
-    """At a sixteenth, like the next."""
+    """At a sixteenth, like the rest."""
     semantic: Tensor
+    """What a pupil imitates."""
+    identity: Tensor
+    """What pictures are compared by."""
 
 
 class Shipped(Network):
@@ -33,13 +36,13 @@ class Shipped(Network):
     presence_calibration: Tensor
 
     def __init__(self, input_size: int, channels: tuple[int, int, int, int], widths: tuple[int, int, int]) -> None:
-        """`channels` are those of `Extracted`; `widths` are the decoder's, from coarse to fine."""
+        """`channels` are those of `Extracted`, but for `semantic`; `widths` are the decoder's, from coarse to fine."""
         super().__init__()
-        fine, middle, context, semantic = channels
+        fine, middle, context, identity = channels
         wide, medium, narrow = widths
         self.input_size = input_size
         self.normalise = Normalise()
-        self.embed = conv(semantic, _EMBEDDING, relu=False)
+        self.embed = conv(identity, _EMBEDDING, relu=False)
         self.saliency = nn.Conv2d(context, 1, 1)
         self.keep_context = conv(context, wide, relu=False)
         self.keep_middle = conv(middle, medium, relu=False)
@@ -63,11 +66,15 @@ class Shipped(Network):
     def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:
         return cosine_distance(own.semantic, taught.semantic)
 
+    def anchor_loss(self, extracted: Extracted, embedding: Tensor) -> Tensor | float:
+        """Keeps the embedding from collapsing onto the training classes, where there is something to hold it to."""
+        return 0.0
+
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
         return self._project(self.extract(self.normalise(pixels)))
 
     def _project(self, extracted: Extracted) -> tuple[Tensor, Tensors]:
-        embedding = unit(self.embed(extracted.semantic), 1)
+        embedding = unit(self.embed(extracted.identity), 1)
         saliency = self.saliency(extracted.context)
         kept = self.keep_context(extracted.context), self.keep_middle(extracted.middle), self.keep_fine(extracted.fine)
         features = (embedding.flatten(2).transpose(1, 2), saliency, *kept)
@@ -121,6 +128,7 @@ class Shipped(Network):
             + 0.4 * bce_and_iou(decoded.side_logits[0], batch.common, present)
             + 0.4 * bce_and_iou(saliency, batch.salient, torch.ones_like(present))
             + 0.3 * balanced_bce(decoded.presence, present)
+            + 10 * self.anchor_loss(extracted, embedding)
         )
         if isinstance(teacher, Shipped):
             with torch.no_grad():
