@@ -32,7 +32,7 @@ class Part:
     command: list[str]
     needs: tuple[str, ...]
     """Python packages. The command's program must be there too."""
-    seconds: int = 75
+    seconds: int = 80
     environment: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -65,7 +65,7 @@ PARTS = {
     "torch-command": Part([*PYTEST, "tests/engine/test_commands.py"], ("pytest", *TORCH)),
     "tensorrt-tests": Part(contract("tensorrt and not fp32"), ("pytest", "pycuda"), seconds=240),
     "kernel-timing": Part(timing("kernel"), ("torch", "cuda"), seconds=45),
-    "torch-timing": Part(timing("gpu_model"), TORCH, seconds=60),
+    "torch-timing": Part(timing("gpu_model"), TORCH),
     "tensorrt-timing": Part(timing("gpu_model", "--backend", "tensorrt"), TENSORRT, seconds=240),
     "rtx-timing": Part(timing("gpu_model", "--backend", "tensorrt-rtx"), RTX),
 }

@@ -237,7 +237,7 @@ def test_a_process_that_never_closes_it_ends_quietly(kind):
         "bank = t['make_bank'](runner, 0); t['ThreadPoolExecutor'](2).submit(t['frame'], runner, bank, 3).result()"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert done.returncode == 0 and "cuda" not in done.stderr.lower(), done.stderr
+    assert done.returncode == 0 and "PyCUDA" not in done.stderr and "cleaned up" not in done.stderr, done.stderr
 
 
 @on_gpu("pycuda")

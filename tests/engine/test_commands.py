@@ -1,5 +1,6 @@
 """`build-engine`, and the cache behind `run`, with real builds."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -19,7 +20,8 @@ from cafcn_deploy.backends.gpu import kernel_obstacle
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine import build
 from cafcn_deploy.engine.cache import build_engine, obtain_engine
-from cafcn_deploy.engine.record import Request, read_engine
+from cafcn_deploy.engine.graphs import inline_attention, load_graphs
+from cafcn_deploy.engine.record import Request, checksums, read_engine
 from cafcn_deploy.errors import BackendError
 
 EDGE = open_bundle("edge")
@@ -85,10 +87,6 @@ def test_tensorrt_is_refused_in_one_line(built, cli, cups, tmp_path):
 
 
 def test_a_model_without_attention_refuses_the_plugin(built):
-    import hashlib
-
-    from cafcn_deploy.engine.graphs import inline_attention, load_graphs
-
     data = inline_attention(load_graphs(EDGE)["decoder"]).SerializeToString()
     (built / "decoder.onnx").write_bytes(data)
     files = EDGE.manifest.files | {"decoder.onnx": hashlib.sha256(data).hexdigest()}
@@ -148,8 +146,6 @@ def test_an_unchecked_engine_is_checked_at_its_first_load(built, home, caplog):
     shutil.rmtree(home)
     with (built / "engine/bank.onnx").open("ab") as file:
         file.write(b"\x32\x01x")  # a description: harmless, and lost in a rebuild
-    from cafcn_deploy.engine.record import checksums
-
     edit_record(built / "engine", difference=None, milliseconds=None, files=checksums(built / "engine"))
     engine = obtain_engine(open_bundle(built), Request())
     assert engine.record.difference == 0 and engine.record.files == read_engine(built / "engine").record.files

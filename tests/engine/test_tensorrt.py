@@ -43,6 +43,21 @@ def test_builds_edge(precision, stored, tmp_path):
     assert all(port["shape"][0] == 1 for port in ports["bank"]["outputs"].values())
 
 
+def test_int8_layers_hand_int8_to_each_other():
+    """TensorRT fuses a layer's Add, ReLU and quantiser into it, unless something else reads the floats between."""
+    nodes = lower(EDGE, Variant(RTX, "int8"))["encoder"].graph.node
+
+    def ends_in_int8(tensor):
+        readers = [node for node in nodes if tensor in node.input]
+        return bool(readers) and all(
+            node.op_type == "QuantizeLinear" or (node.op_type in ("Add", "Relu") and ends_in_int8(node.output[0]))
+            for node in readers
+        )
+
+    layers = [ends_in_int8(node.output[0]) for node in nodes if node.op_type == "Conv"]
+    assert sum(layers) >= 0.85 * len(layers)  # the rest feed the graph's outputs, a norm or a resize
+
+
 def test_builds_large(tmp_path):
     try:
         build(open_bundle("large"), "fp16", tmp_path)

@@ -54,7 +54,10 @@ def _build(library: Library, model: onnx.ModelProto, ports: Ports, title: str) -
         for name, port in batched.items():
             profile.set_shape(name, *map(port.shape_for, batches))
         config.add_optimization_profile(profile)
-    timings = _aim_rtx(trt, config) if library.rtx else _attach_timings(config, library.recall("timings"))
+    if library.rtx:
+        _aim_rtx(trt, config)
+    # TensorRT-RTX times nothing, and a timing cache would make it ask for a GPU.
+    timings = None if library.rtx else _attach_timings(config, library.recall("timings"))
     engine = builder.build_serialized_network(network, config)
     if engine is None:
         raise BackendError("TensorRT could not build it")
@@ -72,7 +75,7 @@ def _attach_timings(config: Any, stored: bytes) -> Any:
 
 
 def _aim_rtx(trt: Any, config: Any) -> None:
-    """It times nothing, and a timing cache would make it ask for a GPU. Without one, it builds for Ampere and on."""
+    """Without a GPU, it builds for every RTX card from Ampere on."""
     config.set_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)  # or its runs cannot be captured
     if find_gpu():
         config.num_compute_capabilities = 1
