@@ -41,6 +41,8 @@ def cases() -> list[Case]:
     found = []
     for half in (True, False):
         found += [Case("shipped", Problem(256, 1, 32, 128, 128, half), (b, 1, 1, b, 1)) for b in (1, 8, 32)]
+        found += [Case("cafcn", Problem(49, 16, 49, 32, 256, half), (b, 1, 1, 1, b)) for b in (1, 8)]
+        found += [Case("back", Problem(784, 1, 49, 32, 64, half), (1, b, 1, 1, b)) for b in (1, 8)]
         for r in (1, 8, 64):
             found += [Case("paper", Problem(49, r, 49, 32, 256, half), (b, 1, 1, 1, b)) for b in (1, 8)]
         found += [Case("second", Problem(784, 1, 49, 32, 256, half), (1, b, b, 1, 1)) for b in (1, 8)]
@@ -160,8 +162,9 @@ def measure(*, sweep: bool = False) -> dict[str, Any]:
     device = current_device()
     tiles = {}
     for case in cases():
-        default = default_tile(case.problem, case.batch, device.multiprocessors)
-        tiles[case] = list(dict.fromkeys([default, *(candidate_tiles(case.problem) if sweep else [])]))
+        default = default_tile(case.problem, case.batch, device.multiprocessors, device.architecture)
+        others = candidate_tiles(case.problem, device.architecture) if sweep else []
+        tiles[case] = list(dict.fromkeys([default, *others]))
     builds = {(case.problem, tile) for case in tiles for tile in tiles[case]}
     with ThreadPoolExecutor() as pool:  # NVRTC runs without the GIL
         list(pool.map(partial(cached_cubin, architecture=device.architecture), *zip(*builds, strict=True)))
@@ -174,10 +177,10 @@ def measure(*, sweep: bool = False) -> dict[str, Any]:
 
 def print_table(report: dict[str, Any]) -> None:
     print(f"{report['gpu']}, torch {report['torch']}. A one-element kernel takes {report['floor_us']:.2f} us.")
-    print("shape   type  R  B     tile  kernel  matmul    sdpa  ratio    error")
+    print("shape   type  R  B        tile  kernel  matmul    sdpa  ratio    error")
     for row in report["rows"]:
         print(
-            "{shape:7} {type} {references:2} {batch:2} {tile:>8} {kernel_us:7.2f} {matmul_us:7.2f} "
+            "{shape:7} {type} {references:2} {batch:2} {tile:>11} {kernel_us:7.2f} {matmul_us:7.2f} "
             "{sdpa_us:7.2f} {speedup:6.2f} {error:8.1e}".format(**row)
         )
         if len(row["tiles_us"]) > 1:
@@ -187,7 +190,7 @@ def print_table(report: dict[str, Any]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sweep", action="store_true", help="time every sensible channels/row_warps/splits")
+    parser.add_argument("--sweep", action="store_true", help="time every sensible tile")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     options = parser.parse_args()
     if not torch.cuda.is_available():

@@ -2,8 +2,8 @@
 //
 // The problem is small, so the cost is latency. A warp owns 16 queries and TILE_CHANNELS channels, and
 // reads its tensor-core operands straight from global memory. Warps with other channels recompute the
-// same scores, which is cheaper than waiting for one another. The only barrier joins the TILE_SPLITS
-// warps that share out the references.
+// same scores, which is cheaper than waiting for one another. Barriers only join those that share out
+// the references: the TILE_SPLITS warps of a block, and then the TILE_BLOCKS blocks of a cluster.
 //
 // The compiler is given SIZE_P, SIZE_R, SIZE_M, SIZE_D, SIZE_C, IS_HALF and the TILE_ values.
 
@@ -59,6 +59,31 @@ DEVICE void store_words(void* to, const unsigned (&w)[4]) {
 DEVICE void issue_loads() {
   for (unsigned height = blockDim.y; height > 1; height /= 2) __syncwarp();
 }
+
+// This block's one T in shared memory.
+template <class T>
+DEVICE T& shared() {
+  __shared__ T memory;
+  return memory;
+}
+
+// The T of another block in the cluster, which must have started.
+template <class T>
+DEVICE T& shared(int block) {
+  T* memory;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(memory) : "l"(&shared<T>()), "r"(block));
+  return *memory;
+}
+
+DEVICE void announce_start() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void await_starts() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+#endif
+
+#if TILE_BLOCKS > 1
+#define CLUSTER __cluster_dims__(TILE_BLOCKS, 1, 1)
+#else
+#define CLUSTER
 #endif
 
 #if IS_HALF
@@ -72,6 +97,7 @@ DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 constexpr int P = SIZE_P, R = SIZE_R, M = SIZE_M, D = SIZE_D, C = SIZE_C;
 constexpr int THREADS = 32 * TILE_ROW_WARPS * TILE_SPLITS;
+constexpr int SHARERS = TILE_SPLITS * TILE_BLOCKS;
 constexpr int PER_WORD = 4 / sizeof(Element);
 
 // A dot product may take its terms in any order, so each lane reads 16 adjacent bytes of Q and of K.
@@ -83,14 +109,15 @@ constexpr int TILES = smaller(ceil_div(M, 8), 8);
 constexpr int CHUNKS = ceil_div(M, 8 * TILES);
 
 // A lane reads WIDTH adjacent channels of V and feeds one to each of WIDTH products. It then ends up
-// with 2 * WIDTH adjacent channels of the output, which is one store.
-constexpr int WIDTH = smaller(TILE_CHANNELS / 8, 2 * PER_WORD);
+// with 2 * WIDTH channels of each query. They are stored in pieces of at most 16 adjacent bytes.
+constexpr int WIDTH = smaller(TILE_CHANNELS / 8, (TILE_WIDE ? 4 : 2) * PER_WORD);
+constexpr int PIECE = smaller(2 * WIDTH, 4 * PER_WORD), PIECES = TILE_CHANNELS / (2 * PIECE);
 constexpr int GROUPS = TILE_CHANNELS / (8 * WIDTH);
 
 // Operands are requested as early as the registers allow: K and then V at the start, and more of V
 // once the scores have freed K's registers.
 constexpr int SPARE = (THREADS > 256 ? 128 : 255) - 36 - 8 * DEPTH_STEPS - 6 * TILES -
-                      (R > TILE_SPLITS || CHUNKS > 1 ? TILE_CHANNELS / 2 : 0);
+                      (R > SHARERS || CHUNKS > 1 ? TILE_CHANNELS / 2 : 0);
 constexpr int STEP_REGISTERS = 4 * TILES, GROUP_REGISTERS = 2 * TILES * WIDTH / PER_WORD;
 constexpr int EARLY_STEPS = SPARE > 0 ? smaller(DEPTH_STEPS, SPARE / STEP_REGISTERS) : 0;
 constexpr int EARLY_GROUPS =
@@ -116,6 +143,38 @@ using Queries = Words<4>[DEPTH_STEPS][2];
 using Values = Words<WIDTH / PER_WORD>[TILES][2];
 using Scores = float[TILES][4];  // In a tile: [query g or g + 8][key 2t or 2t + 1], for lane 4g + t.
 using Sums = float[WIDTH][4];
+using Piece = Floats<PIECE>;
+
+// A warp's pieces in shared memory. Lanes are innermost, so no two share a bank.
+struct Slot {
+  Floats<2> pairs[PIECE / 2][32];
+
+  DEVICE void put(int lane, const Piece& piece) {
+#pragma unroll
+    for (int i = 0; i < PIECE / 2; ++i) pairs[i][lane] = {{piece.at[2 * i], piece.at[2 * i + 1]}};
+  }
+};
+struct FromWarps {
+  Slot slots[TILE_ROW_WARPS][PIECES][TILE_SPLITS];
+};
+struct FromBlocks {
+  Slot slots[TILE_ROW_WARPS][ceil_div(PIECES, TILE_BLOCKS)][TILE_BLOCKS];
+};
+
+// Adds by halves, so that the bits are the same however a power of two is cut into warps and blocks.
+template <int N>
+DEVICE Piece add_up(const Slot* slots, int lane) {
+  Piece piece;
+  if constexpr (N == 1) {
+#pragma unroll
+    for (int i = 0; i < PIECE; ++i) piece.at[i] = slots->pairs[i / 2][lane].at[i % 2];
+  } else {
+    const Piece low = add_up<N / 2>(slots, lane), high = add_up<N - N / 2>(slots + N / 2, lane);
+#pragma unroll
+    for (int i = 0; i < PIECE; ++i) piece.at[i] = low.at[i] + high.at[i];
+  }
+  return piece;
+}
 
 DEVICE unsigned load_word(const void* from) {
   unsigned word[1];
@@ -142,18 +201,18 @@ DEVICE Words<N * sizeof(T) / 4> load(const T* from, int column) {
   return vector;
 }
 
-DEVICE void store(Element* row, int column, const Floats<2 * WIDTH>& values, float scale) {
-  Words<2 * WIDTH / PER_WORD> vector;
+DEVICE void store(Element* row, int column, const Piece& values, float scale) {
+  Words<PIECE / PER_WORD> vector;
 #pragma unroll
-  for (int i = 0; i < 2 * WIDTH / PER_WORD; ++i)
+  for (int i = 0; i < PIECE / PER_WORD; ++i)
     vector.at[i] =
         IS_HALF ? pack_halves(values.at[PER_WORD * i] * scale, values.at[PER_WORD * (i + 1) - 1] * scale)
                 : __float_as_uint(values.at[i] * scale);
-  if constexpr (C % (2 * WIDTH) == 0) {
+  if constexpr (C % PIECE == 0) {
     if (C % TILE_CHANNELS == 0 || column < C) store_words(row + column, vector.at);
   } else {
 #pragma unroll
-    for (int i = 0; i < 2 * WIDTH; ++i)
+    for (int i = 0; i < PIECE; ++i)
       if (column + i < C) row[column + i] = Element(vector.at[i / PER_WORD] >> 16 * (i % PER_WORD));
   }
 }
@@ -195,7 +254,8 @@ struct Reference {
       : own_k_key(lane / 4),
         own_v_key(lane % 4 * 2),
         depth(lane % 4 * DEPTH),
-        channel(first_channel + lane / 4 * WIDTH),
+        // Wide reads are dealt out so that the four lanes of a query store adjacent pieces.
+        channel(first_channel + (TILE_WIDE ? lane / 4 % 2 * 4 + lane / 8 : lane / 4) * WIDTH),
         k(k + (own_k_key * D + depth)),
         v(v + (own_v_key * C + channel)),
         bias(bias + own_v_key) {}
@@ -373,9 +433,10 @@ DEVICE float unit_share(float total) {
 }
 
 // Bit i of `batched` is set where input i has a batch of its own.
-extern "C" __global__ void __launch_bounds__(THREADS, 1)
+extern "C" __global__ void CLUSTER __launch_bounds__(THREADS, 1)
     coattention(const Element* q, const Element* k, const Element* v, const unsigned* bias,
                 const float* weights, Element* out, unsigned batched) {
+  if constexpr (TILE_BLOCKS > 1) announce_start();
   const unsigned long long picture = blockIdx.z;
   q += (batched & 1 ? picture : 0) * (P * D);
   k += (batched & 2 ? picture : 0) * (R * M * D);
@@ -388,7 +449,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   const int row_warp = TILE_ROW_WARPS > 1 ? threadIdx.x / 32 % TILE_ROW_WARPS : 0;
   const int split = TILE_SPLITS > 1 ? threadIdx.x / (32 * TILE_ROW_WARPS) : 0;
   const int query = (blockIdx.y * TILE_ROW_WARPS + row_warp) * 16 + lane / 4;
-  const int channel = blockIdx.x * TILE_CHANNELS;
+  const int channel = blockIdx.x / TILE_BLOCKS * TILE_CHANNELS;
+  const int block = blockIdx.x % TILE_BLOCKS;
+  const int sharer = block * TILE_SPLITS + split;
 
   const int depth = lane % 4 * DEPTH;
   Queries queries;
@@ -400,7 +463,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
           q + (min(query + 8 * row, P - 1) * D + depth) + 4 * DEPTH * step, depth + 4 * DEPTH * step);
 
   const auto weight_of = [&](int r) { return __uint_as_float(load_word(weights + r)); };
-  float weight = weight_of(split);
+  float weight = weight_of(sharer);
   float lane_total = R > 1 && lane < R ? weight_of(lane) : 0.f;
 #pragma unroll
   for (int first = 32; first < R; first += 32) lane_total += first + lane < R ? weight_of(first + lane) : 0.f;
@@ -410,61 +473,58 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   };
   Sums sums[GROUPS] = {};
   bool keep = true;
-  if constexpr (R == TILE_SPLITS) {
+  if constexpr (R == SHARERS) {
     // A branch would make every load wait for the weight. Work regardless, and drop the result.
-    attend(sums, queries, reference(split), [&] { return R > 1 ? weight * unit_share(lane_total) : GAIN; });
+    attend(sums, queries, reference(sharer), [&] { return R > 1 ? weight * unit_share(lane_total) : GAIN; });
     keep = weight != 0.f;
   } else {
     issue_loads();
     const float unit = unit_share(lane_total);
 #pragma unroll 1
-    for (int r = split; r < R; r += TILE_SPLITS) {
-      const float next = weight_of(min(r + TILE_SPLITS, R - 1));
+    for (int r = sharer; r < R; r += SHARERS) {
+      const float next = weight_of(min(r + SHARERS, R - 1));
       if (weight != 0.f) attend(sums, queries, reference(r), [&] { return weight * unit; });
       weight = next;
     }
   }
 
-  // A piece is a lane's adjacent channels of one query.
-  using Piece = Floats<2 * WIDTH>;
+  // Even pieces belong to a lane's first query, and odd ones to its second.
   const auto own_piece = [&](int index) {
     Piece piece;
 #pragma unroll
-    for (int i = 0; i < 2 * WIDTH; ++i)
-      piece.at[i] = keep ? sums[index / 2][i % WIDTH][index % 2 * 2 + i / WIDTH] : 0.f;
+    for (int i = 0; i < PIECE; ++i) {
+      const int own = index / 2 * PIECE + i;
+      piece.at[i] = keep ? sums[own / (2 * WIDTH)][own % WIDTH][index % 2 * 2 + own / WIDTH % 2] : 0.f;
+    }
     return piece;
   };
   const auto write = [&](int index, const Piece& piece) {
     const int row = query + index % 2 * 8;
     if (P % (16 * TILE_ROW_WARPS) == 0 || row < P)
-      store(out + row * C, channel + (index / 2 * 8 + lane % 4 * 2) * WIDTH, piece, 1.f / GAIN);
+      store(out + row * C, channel + (index / 2 * 4 + lane % 4) * PIECE, piece, 1.f / GAIN);
   };
 
-  if constexpr (TILE_SPLITS == 1) {
+  if constexpr (SHARERS == 1) {
 #pragma unroll
-    for (int index = 0; index < 2 * GROUPS; ++index) write(index, own_piece(index));
+    for (int index = 0; index < PIECES; ++index) write(index, own_piece(index));
   } else {
-    // Lanes are innermost, so no two share a bank.
-    __shared__ Floats<2> partial[TILE_ROW_WARPS][TILE_SPLITS][2 * GROUPS][WIDTH][32];
+    auto& from_warps = shared<FromWarps>().slots[row_warp];
 #pragma unroll
-    for (int index = 0; index < 2 * GROUPS; ++index) {
-      const Piece piece = own_piece(index);
-#pragma unroll
-      for (int i = 0; i < WIDTH; ++i)
-        partial[row_warp][split][index][i][lane] = {{piece.at[2 * i], piece.at[2 * i + 1]}};
-    }
+    for (int index = 0; index < PIECES; ++index) from_warps[index][split].put(lane, own_piece(index));
     __syncthreads();
-    for (int index = split; index < 2 * GROUPS; index += TILE_SPLITS) {
-      Piece piece = {};
-#pragma unroll
-      for (int other = 0; other < TILE_SPLITS; ++other)
-#pragma unroll
-        for (int i = 0; i < WIDTH; ++i) {
-          const Floats<2> pair = partial[row_warp][other][index][i][lane];
-          piece.at[2 * i] += pair.at[0];
-          piece.at[2 * i + 1] += pair.at[1];
-        }
-      write(index, piece);
+    if constexpr (TILE_BLOCKS == 1) {
+      for (int index = split; index < PIECES; index += TILE_SPLITS)
+        write(index, add_up<TILE_SPLITS>(from_warps[index], lane));
+    } else {
+      // Sums are sent to the block that stores them. None is fetched, so a block may leave when it is done.
+      await_starts();
+      for (int index = split; index < PIECES; index += TILE_SPLITS) {
+        Slot& slot = shared<FromBlocks>(index % TILE_BLOCKS).slots[row_warp][index / TILE_BLOCKS][block];
+        slot.put(lane, add_up<TILE_SPLITS>(from_warps[index], lane));
+      }
+      sync_cluster();
+      for (int index = split * TILE_BLOCKS + block; index < PIECES; index += SHARERS)
+        write(index, add_up<TILE_BLOCKS>(shared<FromBlocks>().slots[row_warp][index / TILE_BLOCKS], lane));
     }
   }
 }

@@ -12,7 +12,7 @@ from platformdirs import user_cache_dir
 
 from cafcn_kernels.errors import KernelError, checked
 from cafcn_kernels.problem import Problem
-from cafcn_kernels.tiles import Tile
+from cafcn_kernels.tiles import CLUSTER_ARCHITECTURE, Tile
 
 SOURCE = Path(__file__).with_name("coattention.cu")
 OLDEST_ARCHITECTURE = 80  # the first with both tensor-core instructions
@@ -40,6 +40,8 @@ def definitions(problem: Problem, tile: Tile) -> list[str]:
         "TILE_CHANNELS": tile.channels,
         "TILE_ROW_WARPS": tile.row_warps,
         "TILE_SPLITS": tile.splits,
+        "TILE_BLOCKS": tile.blocks,
+        "TILE_WIDE": int(tile.wide),
     }
     return [f"-D{name}={value}" for name, value in values.items()]
 
@@ -56,6 +58,8 @@ def build(problem: Problem, tile: Tile, architecture: int) -> Build:
     """Compile for an SM version such as 87. Needs no GPU."""
     if architecture < OLDEST_ARCHITECTURE:
         raise KernelError(f"The kernel needs SM {OLDEST_ARCHITECTURE} or later, not SM {architecture}")
+    if tile.blocks > 1 and architecture < CLUSTER_ARCHITECTURE:
+        raise KernelError(f"A cluster needs SM {CLUSTER_ARCHITECTURE} or later, not SM {architecture}")
     major, minor = nvrtc_version()
     options = [f"-arch=sm_{architecture}", "-std=c++17", "--ptxas-options=-v", *definitions(problem, tile)]
     if (major, minor) >= (12, 9):

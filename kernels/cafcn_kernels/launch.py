@@ -66,7 +66,7 @@ class Kernel:
     def __init__(self, problem: Problem, batch: int = 1, tile: Tile | None = None) -> None:
         device = current_device()
         self.problem = problem
-        self.tile = tile or default_tile(problem, batch, device.multiprocessors)
+        self.tile = tile or default_tile(problem, batch, device.multiprocessors, device.architecture)
         self._function = _function(_current_context(), problem, self.tile, device.architecture)
 
     def launch(self, inputs: Sequence[int], batches: Sequence[int], out: int, stream: int) -> None:

@@ -9,14 +9,16 @@
 #define DEVICE inline
 #define __global__
 #define __launch_bounds__(...)
-#define __shared__ static
+#define __cluster_dims__(...)
 
 struct Index {
   unsigned x, y, z;
 };
-thread_local Index threadIdx;
-Index blockIdx;
-pthread_barrier_t block_barrier;
+thread_local Index threadIdx, blockIdx;
+Index first_block;  // of the running cluster, whose blocks run together
+pthread_barrier_t block_barriers[TILE_BLOCKS], cluster_barrier;
+
+int own_block() { return blockIdx.x - first_block.x; }
 
 struct Offer {
   unsigned a[4], b[2];
@@ -24,12 +26,12 @@ struct Offer {
 struct Warp {
   pthread_barrier_t barrier;
   Offer offers[2][32];  // Used in turn, so an exchange needs only one barrier.
-} warps[32];
+} warps[TILE_BLOCKS * 16];
 
 // Every lane of the warp offers its registers, and sees all the others'.
 const Offer* exchange(const Offer& offer) {
   thread_local int turn = 0;
-  Warp& warp = warps[threadIdx.x / 32];
+  Warp& warp = warps[own_block() * 16 + threadIdx.x / 32];
   turn ^= 1;
   warp.offers[turn][threadIdx.x % 32] = offer;
   pthread_barrier_wait(&warp.barrier);
@@ -42,7 +44,16 @@ unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 float __fdividef(float a, float b) { return a / b; }
 float fast_exp2(float x) { return exp2f(x); }
 void issue_loads() {}
-void __syncthreads() { pthread_barrier_wait(&block_barrier); }
+void __syncthreads() { pthread_barrier_wait(&block_barriers[own_block()]); }
+void announce_start() {}
+void await_starts() {}  // The memory below is there from the start.
+void sync_cluster() { pthread_barrier_wait(&cluster_barrier); }
+
+template <class T>
+T& shared(int block = own_block()) {
+  static T memory[TILE_BLOCKS];
+  return memory[block];
+}
 
 float __shfl_xor_sync(unsigned, float x, int flip) {
   return __uint_as_float(exchange({{__float_as_uint(x)}, {}})[threadIdx.x % 32 ^ flip].a[0]);
@@ -117,15 +128,17 @@ struct Tensor {
 unsigned batched;
 
 void* run_thread(void* index) {
-  threadIdx.x = (size_t)index;
+  threadIdx.x = (size_t)index % THREADS;
+  blockIdx = first_block;
+  blockIdx.x += (size_t)index / THREADS;
   coattention((Element*)tensors[0].data, (Element*)tensors[1].data, (Element*)tensors[2].data,
               (unsigned*)tensors[3].data, (float*)tensors[4].data, (Element*)tensors[5].data, batched);
   return nullptr;
 }
 
-void run_block() {
-  pthread_t threads[THREADS];
-  for (size_t i = 0; i < THREADS; ++i)
+void run_cluster() {
+  pthread_t threads[TILE_BLOCKS * THREADS];
+  for (size_t i = 0; i < TILE_BLOCKS * THREADS; ++i)
     if (pthread_create(&threads[i], nullptr, run_thread, (void*)i)) abort();
   for (pthread_t thread : threads) pthread_join(thread, nullptr);
 }
@@ -133,11 +146,12 @@ void run_block() {
 int main(int, char** arguments) {
   const auto number = [&](int i) -> unsigned { return atoi(arguments[i]); };
   batched = number(4);
-  pthread_barrier_init(&block_barrier, nullptr, THREADS);
+  pthread_barrier_init(&cluster_barrier, nullptr, TILE_BLOCKS * THREADS);
+  for (pthread_barrier_t& barrier : block_barriers) pthread_barrier_init(&barrier, nullptr, THREADS);
   for (Warp& warp : warps) pthread_barrier_init(&warp.barrier, nullptr, 32);
-  for (blockIdx.z = 0; blockIdx.z < number(3); ++blockIdx.z)
-    for (blockIdx.y = 0; blockIdx.y < number(2); ++blockIdx.y)
-      for (blockIdx.x = 0; blockIdx.x < number(1); ++blockIdx.x) run_block();
+  for (first_block.z = 0; first_block.z < number(3); ++first_block.z)
+    for (first_block.y = 0; first_block.y < number(2); ++first_block.y)
+      for (first_block.x = 0; first_block.x < number(1); first_block.x += TILE_BLOCKS) run_cluster();
   FILE* file = fopen("out", "wb");
   return !file || fwrite(tensors[5].data, 1, tensors[5].size, file) != tensors[5].size || fclose(file);
 }

@@ -12,6 +12,8 @@ from cafcn_kernels.tiles import Tile, default_tile
 SMALL = Problem(4, 1, 8, 8, 8, True)
 EXPORTED = {
     "shipped": (256, 1, 32, 128, 128),
+    "cafcn": (49, 16, 49, 32, 256),
+    "back": (784, 1, 49, 32, 64),
     "paper-1": (49, 1, 49, 32, 256),
     "paper-8": (49, 8, 49, 32, 256),
     "paper-64": (49, 64, 49, 32, 256),
@@ -26,7 +28,9 @@ def test_default_tiles_compile_without_spills(shape, half, architecture, multipr
     if architecture == 110 and nvrtc_version() < (13, 0):
         pytest.skip("SM 110 needs CUDA 13")
     problem = Problem(*EXPORTED[shape], half)
-    for tile in {default_tile(problem, batch, multiprocessors) for batch in range(1, 33)}:
+    tiles = {default_tile(problem, batch, multiprocessors, architecture) for batch in range(1, 33)}
+    assert len({tile.sharers for tile in tiles}) == 1
+    for tile in tiles:
         log = build(problem, tile, architecture).log
         assert " 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log, tile
         assert "warning" not in log
@@ -58,6 +62,11 @@ def test_an_unusable_cache_is_not_an_error(tmp_path, monkeypatch):
 def test_an_unsupported_gpu_is_refused(architecture, message):
     with pytest.raises(KernelError, match=message):
         build(SMALL, Tile(16), architecture)
+
+
+def test_a_cluster_is_refused_on_orin():
+    with pytest.raises(KernelError, match="needs SM 90"):
+        build(Problem(4, 2, 8, 8, 8, True), Tile(16, blocks=2), 87)
 
 
 @pytest.mark.parametrize("tile", [Tile(24), Tile(16, 0), Tile(16, 1, 2), Tile(16, 17)], ids=str)

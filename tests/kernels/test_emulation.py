@@ -54,6 +54,9 @@ def emulate(folder, problem, tile, inputs):
         pytest.param(Problem(2, 1, 90, 12, 12, False), Tile(16), (1, 1, 1, 1, 1), ASAN, id="long-fp32"),
         pytest.param(Problem(20, 35, 3, 8, 24, True), Tile(32, 2, 2), (1, 1, 1, 1, 1), TSAN, id="race-fp16"),
         pytest.param(Problem(5, 3, 8, 16, 16, False), Tile(16, 1, 3), (1, 2, 2, 2, 2), TSAN, id="race-fp32"),
+        pytest.param(Problem(9, 1, 11, 8, 136, True), Tile(128, wide=True), (1,) * 5, ASAN, id="wide-fp16"),
+        pytest.param(Problem(9, 5, 3, 8, 70, False), Tile(64, 1, 2, 2, True), (1,) * 5, ASAN, id="wide-cluster"),
+        pytest.param(Problem(18, 4, 3, 8, 24, True), Tile(32, 2, 1, 4), (1,) * 5, TSAN, id="race-cluster"),
     ],
 )
 def test_matches_the_reference(tmp_path, problem, tile, batches, sanitizer, draw, assert_right):
@@ -63,15 +66,24 @@ def test_matches_the_reference(tmp_path, problem, tile, batches, sanitizer, draw
         assert_right(emulate(tmp_path, problem, tile, inputs), inputs)
 
 
+def test_tiles_with_as_many_sharers_give_the_same_bits(tmp_path, draw):
+    problem, outs = Problem(3, 9, 5, 8, 32, False), []
+    for tile in (Tile(16, 1, 4), Tile(32, 1, 2, 2, wide=True)):
+        compile_for_host(tmp_path, problem, tile, "undefined")
+        outs.append(emulate(tmp_path, problem, tile, draw(problem, (1, 1, 1, 1, 1))))
+    np.testing.assert_array_equal(*outs)
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "sanitizer", "report"),
     [
         ("__syncthreads();", "", TSAN, "data race"),
+        ("sync_cluster();", "", TSAN, "data race"),
         ("min(query + 8 * row, P - 1)", "min(query + 8 * row, P)", ASAN, "heap-buffer-overflow"),
     ],
 )
 def test_the_sanitizers_see_a_planted_fault(tmp_path, right, wrong, sanitizer, report, draw):
-    problem, tile = Problem(3, 2, 8, 8, 16, True), Tile(16, 1, 2)
+    problem, tile = Problem(3, 4, 8, 8, 16, True), Tile(16, 1, 2, 2)
     faulty = tmp_path / SOURCE.name
     faulty.write_text(SOURCE.read_text().replace(right, wrong))
     compile_for_host(tmp_path, problem, tile, sanitizer, faulty)
