@@ -14,7 +14,23 @@ _LEAST_REACH = 3  # smaller kernels waste too little to pay for the extra layers
 def rewrite_exactly(model: onnx.ModelProto, variant: Variant) -> onnx.ModelProto:
     if variant.backend not in _CPU_BACKENDS:  # on a GPU, one large launch beats several small ones
         return model
-    return Surgery(model).apply([deconvolve_by_phase, skip_padding])
+    repairs = [shift_signed_concatenation] if variant.backend == "openvino" else []
+    return Surgery(model).apply([deconvolve_by_phase, skip_padding, *repairs])
+
+
+def shift_signed_concatenation(graph: Surgery, node: NodeProto) -> str | None:
+    """Hold a signed INT8 concatenation as uint8 around 128, which is the same 256 levels.
+
+    OpenVINO 2026.5 makes that change by itself after a concatenation, and the next convolution's sums come out wrong.
+    """
+    if node.op_type != "DequantizeLinear" or not (quantiser := graph.producers.get(node.input[0])):
+        return None
+    tensor, scale, zero = quantiser.input
+    source = graph.producers.get(tensor)
+    if not source or source.op_type != "Concat" or graph.weights[zero].dtype != np.int8:
+        return None
+    middle = np.array(128, np.uint8)
+    return graph.add("DequantizeLinear", graph.add("QuantizeLinear", tensor, scale, middle), scale, middle)
 
 
 def deconvolve_by_phase(graph: Surgery, node: NodeProto) -> str | None:

@@ -6,6 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.backends.onnxruntime import open_session, run_session
+from cafcn_deploy.backends.openvino import openvino
 from cafcn_deploy.engine.fp16 import to_fp16
 from cafcn_deploy.engine.int8 import Range, to_int8
 from cafcn_deploy.engine.rewrites import rewrite_exactly
@@ -65,3 +66,19 @@ def test_other_layers_are_left_alone(case):
 def test_a_gpu_keeps_its_large_layers():
     model, _ = one_layer(*REWRITTEN["7×7 on 7×7"])
     assert rewrite_exactly(model, Variant("tensorrt", "fp32")) is model
+
+
+@pytest.mark.parametrize("case", ["7×7 on 7×7", "deconvolution"])
+def test_openvino_agrees_on_a_signed_concatenation(case):
+    model, inputs = one_layer(*REWRITTEN[case])
+    model.graph.node[0].input[0] = "joined"
+    halves = [
+        helper.make_node("Split", ["x"], ["a", "b"], axis=1, num_outputs=2),
+        helper.make_node("Neg", ["b"], ["c"]),
+    ]
+    for node in reversed([*halves, helper.make_node("Concat", ["a", "c"], ["joined"], axis=1)]):
+        model.graph.node.insert(0, node)
+    model = to_int8(model, {"joined": Range(signed=True, peaks=[1.0] * 8)}, unsigned=True)
+    rewritten = openvino.Core().read_model(rewrite_exactly(model, Variant("openvino", "int8")).SerializeToString())
+    found = openvino.Core().compile_model(rewritten, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)[0]
+    assert np.abs(found - ReferenceEvaluator(model).run(None, inputs)[0]).mean() < 0.01
