@@ -23,12 +23,9 @@ def shift_signed_concatenation(graph: Surgery, node: NodeProto) -> str | None:
 
     OpenVINO 2026.5 makes that change by itself after a concatenation, and the next convolution's sums come out wrong.
     """
-    if node.op_type != "DequantizeLinear" or not (quantiser := graph.producers.get(node.input[0])):
+    if not (quantiser := _signed_concatenation(graph, node.output[0])):
         return None
-    tensor, scale, zero = quantiser.input
-    source = graph.producers.get(tensor)
-    if not source or source.op_type != "Concat" or graph.weights[zero].dtype != np.int8:
-        return None
+    tensor, scale, _ = quantiser.input
     middle = np.array(128, np.uint8)
     return graph.add("DequantizeLinear", graph.add("QuantizeLinear", tensor, scale, middle), scale, middle)
 
@@ -66,6 +63,8 @@ def skip_padding(graph: Surgery, node: NodeProto) -> str | None:
         return None
     if set(own.get("strides", [1])) != {1} or not reach < (height := graph.height(node.input[0])) <= 2 * reach + 1:
         return None
+    if _signed_concatenation(graph, node.input[0]):  # once shifted, OpenVINO would convolve its slices in FP32
+        return None
 
     def convolve(rows: str, offset: int, *bias: str) -> str:
         row = graph.new_kernel(node, kernel[:, :, reach + offset, None])
@@ -77,3 +76,14 @@ def skip_padding(graph: Surgery, node: NodeProto) -> str | None:
         part = convolve(graph.add("Slice", node.input[0], [below], [height - above], [2]), offset)
         total = graph.add("Add", total, graph.add("Pad", part, [0, 0, above, 0, 0, 0, below, 0]))
     return total
+
+
+def _signed_concatenation(graph: Surgery, tensor: str) -> NodeProto | None:
+    """The quantiser, if the tensor is a concatenation that was rounded to signed INT8."""
+    chain = []
+    for operator in ("DequantizeLinear", "QuantizeLinear", "Concat"):
+        if not (node := graph.producers.get(tensor)) or node.op_type != operator:
+            return None
+        chain.append(node)
+        tensor = node.input[0]
+    return chain[1] if graph.weights[chain[1].input[2]].dtype == np.int8 else None
