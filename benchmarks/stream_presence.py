@@ -1,10 +1,12 @@
 """How often `present` is right in composed videos, where the object enters, leaves and is replaced by another.
 
-    python benchmarks/stream_presence.py DATASET [--videos N] [--seed N] [--model MODEL]
+    python benchmarks/stream_presence.py DATASET [--videos N] [--seed N] [--same-object] [--model MODEL]
 
 DATASET holds images/<group>/ and masks/<group>/. Each video takes its object, four references and a stranger
 from different photos, and plays over a texture or over a photo with its object painted out. A frame counts as
 holding the object when at least half of it is in view; no frame is left out.
+
+`--same-object` is the easier case: the references show the very same cut-out, turned and scaled in other scenes.
 """
 
 import argparse
@@ -46,6 +48,10 @@ def backdrop(photo, rng):
     return cv2.inpaint(cv2.resize(pixels, (WIDTH, HEIGHT)), hole, 3, cv2.INPAINT_TELEA).astype(np.float32)
 
 
+def paste(placed, scene):
+    return scene + placed[..., 3:] / np.float32(255) * (placed[..., :3] - scene)
+
+
 def crossing(scene, piece, rng):
     """An empty scene; then the piece slides in, rests and slides out. Yields frames and the share in view."""
     height, width = piece.shape[:2]
@@ -59,12 +65,20 @@ def crossing(scene, piece, rng):
     noise = rng.normal(0, NOISE, (2 * HEIGHT, WIDTH, 3)).astype(np.float32)
     for left in path:
         placed = cv2.warpAffine(piece, np.float32([[1, 0, left], [0, 1, (HEIGHT - height) / 2]]), (WIDTH, HEIGHT))
-        frame = scene + placed[..., 3:] / np.float32(255) * (placed[..., :3] - scene)
+        frame = paste(placed, scene)
         frame += noise[rng.integers(HEIGHT) :][:HEIGHT]
         yield frame.clip(0, 255).astype(np.uint8), placed[..., 3].sum() / piece[..., 3].sum()
 
 
-def videos(dataset, count, seed):
+def posed(piece, scene, rng):
+    height, width = piece.shape[:2]
+    move = cv2.getRotationMatrix2D((width / 2, height / 2), rng.uniform(-25, 25), rng.uniform(0.9, 1.4))
+    move[:, 2] += (WIDTH - width) / 2, (HEIGHT - height) / 2
+    placed = cv2.warpAffine(piece[:, :: rng.choice([1, -1])], move, (WIDTH, HEIGHT))
+    return (paste(placed, scene) * rng.uniform(0.8, 1.2)).clip(0, 255).astype(np.uint8)
+
+
+def videos(dataset, count, seed, same_object):
     """Yields references, frames, and for each frame what it shows: "object", "stranger" or "empty"."""
     rng = np.random.default_rng(seed)
     groups = [
@@ -80,6 +94,8 @@ def videos(dataset, count, seed):
             for kind, photo in [("object", target), ("stranger", stranger)]
             for frame, in_view in crossing(scene, cut_out(photo), rng)
         ]
+        if same_object:
+            references = [posed(cut_out(target), backdrop(photo, rng), rng) for photo in references]
         yield references, *zip(*shots, strict=True)
 
 
@@ -88,11 +104,14 @@ def main():
     parser.add_argument("dataset", type=Path)
     parser.add_argument("--videos", type=int, default=38)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--same-object", action="store_true")
     parser.add_argument("--model", default="edge")
     arguments = parser.parse_args()
     kinds, answers = [], {"stream": [], "frames alone": []}
     with Predictor(arguments.model) as predictor:
-        for references, frames, shown in videos(arguments.dataset, arguments.videos, arguments.seed):
+        for references, frames, shown in videos(
+            arguments.dataset, arguments.videos, arguments.seed, arguments.same_object
+        ):
             bank = predictor.encode_references(references)
             kinds.append(shown)
             answers["stream"].append([result.present for result in predictor.stream(frames, bank, ahead=4)])

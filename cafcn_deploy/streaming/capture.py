@@ -81,7 +81,7 @@ class Capture:
         return np.asarray(pixels, np.uint8) if done and pixels is not None and pixels.size else None
 
     def _recorded(self) -> Iterator[tuple[Pixels, float]]:
-        pixels, count, seconds = self._first, 0, 0.0
+        pixels, count, seconds, skipped = self._first, 0, 0.0, 0
         while pixels is not None:
             stated = self._video.get(cv2.CAP_PROP_POS_MSEC) / 1000
             seconds = 0.0 if not count else stated if stated > seconds else seconds + 1 / self._own_rate
@@ -90,13 +90,23 @@ class Capture:
                 return
             count += 1
             tries = _MOST_BAD_FRAMES if self.source.kind == "file" and count < self.length else 1
-            pixels = next((read for _ in range(tries) if (read := self._read()) is not None), None)
+            bad, pixels = next(((n, read) for n in range(tries) if (read := self._read()) is not None), (0, None))
+            skipped += bad
         if Path(self.source.label).suffix.lower() in _COUNTED_CONTAINERS:
-            short = count < self.length - 2
+            # A file trimmed without encoding again holds frames that are never shown.
+            short = count < self.length - 2 and self._count_packets() < self.length
         else:
             short = max(count, seconds * self._own_rate) < self.length - max(2, self._own_rate / 2)
-        if short:
+        if short or skipped:
             self.failure = f"{self.source.label}: cut off or damaged; {count} of its {self.length} frames could be read"
+
+    def _count_packets(self) -> int:
+        self.close()
+        self._video, count = self.source.open(), 0
+        self._video.set(cv2.CAP_PROP_FORMAT, -1)  # undecoded
+        while self._video.grab():
+            count += 1
+        return count
 
     def _live(self, began: float) -> Iterator[tuple[Pixels, float]]:
         pixels, pause, since = self._first, FIRST_PAUSE, began

@@ -1,7 +1,6 @@
 """Runs a stream's steps on the thread pool. Only the bank and the steadying go strictly in order."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -49,8 +48,7 @@ class Stream(Generic[T]):
         self._pipeline, self._inference = pipeline, pipeline.inference
         self._references, self._finish = references, finish
         self._rolling = RollingBank(pipeline.inference, pipeline.capacity)
-        judges_presence = pipeline.inference.manifest.judges_presence
-        self._steadiers = defaultdict[int | None, Steadier](lambda: Steadier(judges_presence))
+        self._steadiers: dict[int | None, Steadier] = {}
         self._last = _Turns()
         self._last.pass_all()
 
@@ -122,10 +120,16 @@ class Stream(Generic[T]):
         ]
         with _in_turn(before.steadied, own.steadied):
             steadied = [
-                self._steadiers[stamp.view](result, picture.pixels, bank.prior)
+                self._steadier(stamp.view)(result, picture.pixels, bank.prior)
                 for stamp, result, picture in zip(stamps, results, pictures, strict=True)
             ]
         return [self._conclude(f, result, *steady) for f, result, steady in zip(step, results, steadied, strict=True)]
+
+    def _steadier(self, view: int | None) -> Steadier:
+        if view not in self._steadiers:
+            own_group = view is None and self._references is None
+            self._steadiers[view] = Steadier(self._inference.manifest.judges_presence, own_group)
+        return self._steadiers[view]
 
     def _read(self, frame: Frame) -> Picture:
         try:

@@ -14,14 +14,16 @@ LENIENT_PRIOR = 0.999
 _CELLS = 32  # motion is judged on this grid, which averages sensor noise away
 _NOISE, _MOTION, _JUMP = 3.0, 12.0, 40.0  # a cell's change in grey levels
 _MOVING_SHARE, _CUT_SHARE = 0.01, 0.25  # of the cells
-_KEEP_STILL, _KEEP_MOVING = 0.9, 0.7  # the past's weight
+_KEEP_STILL, _KEEP_MOVING = 0.9, 0.3  # the past's weight
 _MOST_EVIDENCE = 4.0  # in log odds; bounds how long the past can outvote the present
 _STICKINESS = 0.5  # log odds in favour of the last verdict
 
 
 class Steadier:
-    def __init__(self, judges_presence: bool) -> None:
-        self._judges_presence = judges_presence
+    """`own_group` says that the frames are compared with this source's earlier ones, and with nothing else."""
+
+    def __init__(self, judges_presence: bool, own_group: bool = False) -> None:
+        self._judges_presence, self._own_group = judges_presence, own_group
         self._cells: Array | None = None
         self._mask: Array | None = None
         self._evidence, self._leaning = 0.0, 0.0
@@ -29,14 +31,16 @@ class Steadier:
     def __call__(self, result: Result, pixels: Pixels, prior: float) -> tuple[float, Pixels]:
         """The score and the small mask. `result` was decoded from `pixels` with `LENIENT_PRIOR`."""
         keep, stillness = self._compare(pixels)
-        mask = result.small_mask.astype(np.float32)
+        # Where nothing stands out, what a source's frames have in common is the scene itself.
+        empty = self._own_group and _fills_border(result.small_mask)
+        mask = result.small_mask.astype(np.float32) * (not empty)
         if self._mask is not None and keep:
             mask += cv2.resize(keep * stillness, mask.shape[::-1]) * (self._mask - mask)
         self._mask = mask
         small = np.asarray(cv2.convertScaleAbs(mask), np.uint8)
         if not self._judges_presence:
             return float(small.max()) / 255, small
-        evidence = _log_odds(result.score) - _log_odds(LENIENT_PRIOR) + _log_odds(prior)
+        evidence = -_MOST_EVIDENCE if empty else _log_odds(result.score) - _log_odds(LENIENT_PRIOR) + _log_odds(prior)
         self._evidence = keep * max(-_MOST_EVIDENCE, min(self._evidence, _MOST_EVIDENCE)) + (1 - keep) * evidence
         verdict = self._evidence + (self._leaning if keep else 0)
         self._leaning = math.copysign(_STICKINESS, verdict)
@@ -52,6 +56,10 @@ class Steadier:
         if (change > _JUMP).mean() > _CUT_SHARE:
             return 0.0, stillness
         return _KEEP_MOVING if (change > _MOTION).mean() > _MOVING_SHARE else _KEEP_STILL, stillness
+
+
+def _fills_border(mask: Pixels) -> bool:
+    return bool(np.concatenate([mask[0], mask[-1], mask[:, 0], mask[:, -1]]).mean() > 255 / 2)
 
 
 def _log_odds(probability: float) -> float:

@@ -2,6 +2,7 @@ import functools
 import json
 import shutil
 import signal
+import subprocess
 import threading
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -148,3 +149,19 @@ def test_ctrl_c_leaves_a_playable_video_and_whole_lines(start, frames, write_vid
     assert running.stop(signal.SIGINT) == 130
     assert (running.out / "results.jsonl").read_text().endswith("\n")
     assert len(read_video(running.out / "overlays/000000.mp4")) == len(running.results) < 100 * len(frames)
+
+
+@pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs ffmpeg")
+def test_a_trimmed_mp4_is_not_taken_for_a_cut_off_one(video, frames, tmp_path):
+    subprocess.run(["ffmpeg", "-nostdin", "-ss", "0.25", "-i", video, "-c", "copy", tmp_path / "trim.mp4"], check=True)
+    steps, failures = read_all(tmp_path / "trim.mp4")
+    assert (len(steps) < len(frames) - 2, failures) == (True, [None])
+
+
+def test_a_file_is_read_past_damage_in_its_middle(test_data, tmp_path):
+    data = bytearray((test_data / "formats/video/car-detection.mp4").read_bytes())
+    data[len(data) // 2 : len(data) // 2 + 100_000] = bytes(100_000)
+    (tmp_path / "damaged.mp4").write_bytes(data)
+    with Feed([video_source(str(tmp_path / "damaged.mp4"))]) as feed:
+        assert max(frame.stamp.seconds for (frame,) in feed.steps()) > 29
+        assert "damaged" in feed.captures[0].failure

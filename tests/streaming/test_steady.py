@@ -36,3 +36,10 @@ def test_the_mask_follows_what_moves_at_once():
         score, steadied = steady(decoded(0, mask), pixels, 0.5)
         assert score == 1
         assert np.array_equal(steadied, mask)
+
+
+def test_a_scene_in_which_nothing_stands_out_is_empty():
+    steady, thing = Steadier(judges_presence=True, own_group=True), np.pad(FULL[:16, :16], ((16, 0), (8, 8)))
+    score, mask = steady(decoded(5), SCENE, 0.95)
+    assert (score < 0.5, mask.any()) == (True, False)
+    assert np.array_equal(steady(decoded(5, thing), SCENE + 100, 0.95)[1], thing)
