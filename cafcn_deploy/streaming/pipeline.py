@@ -109,9 +109,7 @@ class Stream(Generic[T]):
         members: Sequence[int | None] = [None] * len(step)
         if (bank := self._references) is None:
             with _in_turn(before.banked, own.banked):
-                bank, members = self._rolling.advance(
-                    [stamp.view for stamp in stamps], lambda: [s for b in batches for s in inference.summaries(b)]
-                )
+                bank, members = self._rolling.advance([stamp.view for stamp in stamps], batches)
         lenient, names = replace(bank, prior=LENIENT_PRIOR), [stamp.name for stamp in stamps]
         results = [
             result

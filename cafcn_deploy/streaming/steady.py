@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from cafcn_deploy.results import Result
+from cafcn_deploy.streaming.banks import is_whole_scene
 from cafcn_deploy.types import Array, Pixels
 
 LENIENT_PRIOR = 0.999
@@ -31,8 +32,7 @@ class Steadier:
     def __call__(self, result: Result, pixels: Pixels, prior: float) -> tuple[float, Pixels]:
         """The score and the small mask. `result` was decoded from `pixels` with `LENIENT_PRIOR`."""
         keep, stillness = self._compare(pixels)
-        # Where nothing stands out, what a source's frames have in common is the scene itself.
-        empty = self._own_group and _fills_border(result.small_mask)
+        empty = self._own_group and is_whole_scene(result.small_mask)
         mask = result.small_mask.astype(np.float32) * (not empty)
         if self._mask is not None and keep:
             mask += cv2.resize(keep * stillness, mask.shape[::-1]) * (self._mask - mask)
@@ -56,10 +56,6 @@ class Steadier:
         if (change > _JUMP).mean() > _CUT_SHARE:
             return 0.0, stillness
         return _KEEP_MOVING if (change > _MOTION).mean() > _MOVING_SHARE else _KEEP_STILL, stillness
-
-
-def _fills_border(mask: Pixels) -> bool:
-    return bool(np.concatenate([mask[0], mask[-1], mask[:, 0], mask[:, -1]]).mean() > 255 / 2)
 
 
 def _log_odds(probability: float) -> float:

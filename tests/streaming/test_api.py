@@ -7,6 +7,8 @@ import pytest
 
 from cafcn_deploy import InputError, Predictor
 from cafcn_deploy.backends.base import Maps
+from cafcn_deploy.images import read_picture
+from cafcn_deploy.streaming import banks
 from cafcn_deploy.streaming.banks import SPACING, VIEW_LIFETIME, RollingBank
 from cafcn_deploy.streaming.frames import number_frames
 from cafcn_deploy.streaming.pipeline import Stream
@@ -98,19 +100,25 @@ def test_the_batch_size_changes_nothing(predictor, frames):
     assert same(results, predictor.stream(moments))
 
 
-def test_each_frame_is_encoded_once_and_the_bank_is_spaced_and_bounded(predictor, frames):
+def test_each_frame_is_encoded_once_and_the_bank_is_spaced_and_bounded(predictor, frames, monkeypatch):
+    monkeypatch.setattr(banks, "is_whole_scene", lambda _: False)
     _, backend = stream_batched(predictor, frames[: 3 * SPACING + 1], batch_size=8, capacity=3)
     assert sum(backend.batches) == 3 * SPACING + 1
-    assert backend.banks == [1, 2, 3, 3]
+    assert backend.banks[1::2] == [1, 2, 3, 3]  # each comes after a trial of the new frame alone
+
+
+def test_empty_frames_stay_out_of_the_bank(predictor, frames, monkeypatch):
+    monkeypatch.setattr(banks, "is_whole_scene", lambda _: True)
+    _, backend = stream_batched(predictor, frames, batch_size=1)
+    assert backend.banks == [1] * len(frames)
 
 
 def test_a_source_that_has_gone_quiet_leaves_the_group(predictor, photos):
     inference = predictor._pipeline.inference
-    side = inference.manifest.input_size
-    (summary,) = inference.backend.summaries(inference.backend.encode(np.zeros((1, side, side, 3), np.uint8)))
+    encoded = inference.encode([read_picture(photos[0], inference.manifest.input_size)])
     rolling = RollingBank(inference, 4)
-    rolling.advance([0, 1], lambda: [summary, summary])
-    sizes = [len(rolling.advance([0], lambda: [summary])[0].slots) for _ in range(VIEW_LIFETIME + 1)]
+    rolling.advance([0, 1], [encoded, encoded])
+    sizes = [len(rolling.advance([0], [encoded])[0].slots) for _ in range(VIEW_LIFETIME + 1)]
     assert sizes == [2] * VIEW_LIFETIME + [1]
 
 
