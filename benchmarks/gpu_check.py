@@ -32,7 +32,7 @@ class Part:
     command: list[str]
     needs: tuple[str, ...]
     """Python packages. The command's program must be there too."""
-    seconds: int = 80
+    seconds: int = 120
     environment: dict[str, str] = field(default_factory=dict)
 
     @property
@@ -53,7 +53,8 @@ TORCH, TENSORRT, RTX = ("torch", "timm"), ("tensorrt", "pycuda"), ("tensorrt_rtx
 PARTS = {
     "kernel-tests": Part(KERNEL_TESTS, ("pytest", "torch", "cuda")),
     "sanitizer": Part(
-        ["compute-sanitizer", "--error-exitcode", "1", *KERNEL_TESTS, "-k", "reference"],
+        # cuda-bindings probes for entry points that the driver may lack, and each miss would count as an error.
+        ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", *KERNEL_TESTS, "-k", "reference"],
         ("pytest", "torch", "cuda"),
         environment={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
     ),

@@ -38,7 +38,7 @@ RECORDS = ".cafcn"
 
 def list_photos(folder: Path) -> list[Path]:
     """The photos directly in a folder, in natural order."""
-    names = [entry.name for entry in _visible(folder) if not entry.is_dir()]
+    names = [entry.name for entry in _visible(folder) if _may_be_photo(entry)]
     photos = [
         name
         for name in names
@@ -76,6 +76,11 @@ def output_stems(photos: Sequence[Path]) -> list[str]:
         if longer == stems:
             return stems
         stems = longer
+
+
+def _may_be_photo(entry: os.DirEntry[str]) -> bool:
+    """A broken link counts, so that it is reported. A pipe does not, since reading it would never end."""
+    return entry.is_file() or (entry.is_symlink() and not Path(entry).exists())
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:

@@ -77,13 +77,17 @@ def open_image(photo: Photo) -> Iterator[Image.Image]:
         raise
     except UnidentifiedImageError as error:
         raise InputError(f"{photo}: not a photo in a known format") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError as error:
+        raise InputError(f"{photo}: over the limit of {MAX_PIXELS // 10**6} MP") from error
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise InputError(f"{photo}: {getattr(error, 'strerror', None) or str(error).strip()}") from error
 
 
 def _within_limit(image: Image.Image) -> Image.Image:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise ValueError(f"{image.width}×{image.height} is outside the limit of {MAX_PIXELS // 10**6} MP")
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    if not image.width * image.height:
+        raise ValueError("it has no pixels")
     return image
 
 

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -9,6 +10,7 @@ from cafcn_deploy.images import open_image
 from cafcn_deploy.types import Array
 
 _VOID_LABEL = 255  # PASCAL VOC's index for the uncertain rim of an object
+_MOST_LABELS, _REGION_SIDE, _NEARLY_PURE = 16, 9, 16
 
 
 def read_mask(path: Path) -> Array:
@@ -39,7 +41,18 @@ def _foreground(image: Image.Image) -> Array:
 def _threshold(values: Array) -> Array:
     top = float(values.max())
     white = 1 if top <= 1 else 255 if top <= 255 else 65535
-    return np.asarray(values > white / 2) if top > white / 2 else _only_label(values)
+    # In a label map every level covers whole regions, whereas a soft edge spreads thinly over many.
+    is_label_map = top <= white / 2 or (white == 255 and _has_grey_region(values, top))
+    return _only_label(values) if is_label_map else np.asarray(values > white / 2)
+
+
+def _has_grey_region(values: Array, top: float) -> bool:
+    counts = np.bincount(values.astype(np.uint8).ravel())
+    if not 2 < np.count_nonzero(counts) <= _MOST_LABELS:
+        return False
+    square = np.ones((_REGION_SIDE, _REGION_SIDE), np.uint8)
+    greys = [level for level in np.flatnonzero(counts) if _NEARLY_PURE < level < top - _NEARLY_PURE]
+    return any(cv2.erode((values == level).view(np.uint8), square).any() for level in greys)
 
 
 def _only_label(labels: Array) -> Array:

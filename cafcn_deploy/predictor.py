@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 import numpy as np
 from PIL.Image import Image
 
+from cafcn_deploy.backends.host import usable_cores
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.choices import BackendName, Precision
 from cafcn_deploy.engine.cache import obtain_engine
@@ -58,7 +59,7 @@ class Predictor:
             raise InputError(f"this model's bank holds 1 to {capacity} pictures, not {bank}")
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}")
-        self.threads = threads = threads or min(_usable_cores(), _MOST_THREADS)
+        self.threads = threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
         self.engine = obtain_engine(self.bundle, Request(backend, precision))
         inference = Inference(self.engine.load(self.bundle, threads), self.bundle.manifest, threshold)
@@ -144,7 +145,3 @@ def _result_or_raise(group: Group, index: int, outcome: Result | Failure) -> Res
         named = isinstance(group.photos[index], str | os.PathLike)
         raise outcome.error if named else InputError(f"photo {index}: {outcome.error}")
     return outcome
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -20,7 +20,7 @@ OBJECTS = {
 # Each scene: a background, then objects as (name, centre x, centre y, width, degrees).
 SCENES = {
     "1-table": (data.coffee, []),
-    "2-astronaut": (data.astronaut, [("cup", 370, 260, 190, 0)]),
+    "2-astronaut": (data.astronaut, [("cup", 385, 105, 170, 0)]),
     "3-cat": (data.chelsea, [("cup", 105, 265, 180, 12)]),
     "4-rocket": (data.rocket, [("cup", 120, 150, 170, -15)]),
     "5-photographer": (data.camera, [("cup", 385, 110, 160, 8)]),

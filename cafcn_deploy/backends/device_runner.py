@@ -105,6 +105,17 @@ class DeviceRunner:
             self._device.finish(lane.done)
             return Maps(*(step.outputs.view(lane.incoming, name)[: features.count].copy() for name in Maps._fields))
 
+    def upload_only(self, pixels: Pixels) -> None:
+        """The first step of `encode` on its own, finished, for timing."""
+        with self._lane() as lane:
+            self._upload("encoder", len(pixels), {"pixels": pixels}, lane)
+            self._device.finish(lane.uploaded)
+
+    def wait(self) -> None:
+        """Return when the device has done all that was queued."""
+        with self._lane():
+            self._drain()
+
     def close(self) -> None:
         """Calls under way finish first. Then graphs go before programs, and those before streams and memory."""
         with self._closing:

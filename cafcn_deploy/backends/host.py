@@ -1,5 +1,6 @@
 """The part that the CPU back ends share: tensors are arrays, and each thread runs one picture at a time."""
 
+import os
 import platform
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -33,9 +34,20 @@ class HostBackend(ABC):
         return Maps(**self.run("decoder", features | bank | {"weights": weights}))
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def processor_name() -> str:
+    return " ".join([platform.machine(), *_cpu_facts("model name")])
+
+
 def processor() -> str:
     """The CPU's model and instruction sets, which decide what is compiled and what is fastest."""
+    return " ".join([processor_name(), *_cpu_facts("flags", "Features")])
+
+
+def _cpu_facts(*keys: str) -> list[str]:
     info = Path("/proc/cpuinfo")
     first = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
-    facts = [line.split(":", 1)[1].strip() for line in first if line.startswith(("model name", "flags", "Features"))]
-    return " ".join([platform.machine(), *facts])
+    return [line.split(":", 1)[1].strip() for line in first if line.startswith(keys)]

@@ -10,13 +10,14 @@ from typing import Annotated
 import typer
 
 from cafcn_deploy import __version__
-from cafcn_deploy.cli import build_engine, doctor, evaluate, export, run, train
+from cafcn_deploy.cli import bench, build_engine, doctor, evaluate, export, run, train
 from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
 from cafcn_deploy.errors import CafcnError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run")(run.command)
 app.command("build-engine")(build_engine.command)
+app.command("bench")(bench.command)
 app.command("eval")(evaluate.command)
 app.command("train")(train.command)
 app.command("export")(export.command)

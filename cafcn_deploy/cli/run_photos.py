@@ -48,9 +48,9 @@ def run_photos(found: Found, settings: RunSettings, resume: bool) -> int:
         began = time.perf_counter()
         bank = predictor.encode_references(references) if references else None
         with OutputFolder(settings.out) as out:
-            writer = PhotoWriter(out, settings.save, _what_decides(predictor, settings))
+            writer = PhotoWriter(out, settings.save, what_decides(predictor, settings))
             inputs = [folder.photos[0].parent for folder in folders] + [path.parent for path in references or ()]
-            kept = writer.begin(inputs, folders if resume else ())
+            kept = writer.begin(inputs, folders, resume)
             if kept:
                 say(f"{len(kept)} of {len(folders)} groups were already done.")
             counts = write_groups(writer, predictor, [f for f in folders if f.name not in kept], bank, settings)
@@ -86,7 +86,7 @@ def write_groups(
     return counts
 
 
-def _what_decides(predictor: Predictor, settings: RunSettings) -> object:
+def what_decides(predictor: Predictor, settings: RunSettings) -> object:
     references = signature(sorted(settings.reference.iterdir()), None) if settings.reference else None
     engine = str(predictor.engine.record.variant)
     return [predictor.bundle.digest, engine, settings.threshold, settings.refine, settings.bank, references]

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from cafcn_deploy.cli.interrupts import stopping_on_signal
-from cafcn_deploy.cli.run_photos import _what_decides, write_groups
+from cafcn_deploy.cli.run_photos import what_decides, write_groups
 from cafcn_deploy.cli.run_settings import RunSettings
 from cafcn_deploy.cli.terminal import SOME_FAILED, say
 from cafcn_deploy.errors import InputError, OutputError
@@ -24,9 +24,9 @@ def run_watch(root: Path, settle: float, settings: RunSettings, resume: bool) ->
     stop, totals = threading.Event(), Counter[str]()
     with settings.open_predictor() as predictor, OutputFolder(settings.out) as out, stopping_on_signal(stop):
         bank = predictor.encode_references(references) if references else None
-        writer = WatchWriter(out, settings.save, _what_decides(predictor, settings))
+        writer = WatchWriter(out, settings.save, what_decides(predictor, settings))
         inputs = [root, *(root / folder.name for folder in existing), *references]
-        kept = writer.begin(inputs, existing if resume else ())
+        kept = writer.begin(inputs, existing, resume)
         done = {folder.name: signature(folder.photos, None) for folder in existing if folder.name in kept}
         if kept:
             say(f"{len(kept)} groups were already done.")

@@ -9,7 +9,7 @@ from cafcn_deploy.choices import SAVE_FOLDERS
 from cafcn_deploy.images import shrink
 from cafcn_deploy.outputs import render
 from cafcn_deploy.outputs.ledger import RESULTS, Lines, OutputFolder, json_line
-from cafcn_deploy.outputs.photos import picture_files
+from cafcn_deploy.outputs.photos import output_path, picture_files
 from cafcn_deploy.outputs.video import OverlayVideo
 from cafcn_deploy.streaming.feed import Feed
 from cafcn_deploy.streaming.frames import Frame, FrameResult
@@ -55,7 +55,7 @@ class FrameWriter:
                 stack.callback(video.close)
             if self._sheet.tiles:
                 sheet = render.encode(render.contact_sheet(self._sheet.tiles), ".jpg")
-                self._out.write(f"{SAVE_FOLDERS['sheet']}/sheet.jpg", sheet)
+                self._out.write(output_path("sheet", "sheet"), sheet)
 
     def render(self, frame: Frame, result: FrameResult) -> Rendered:
         """The part that needs no order, for the worker threads."""

@@ -1,5 +1,6 @@
 """An output folder that knows which files are its own, so that it replaces those and touches no others."""
 
+import itertools
 import json
 import os
 import shutil
@@ -35,6 +36,7 @@ class OutputFolder:
         self._ledger_path, self._partial = self.records / ".ledger", self.records / ".partial"
         self._stack, self._lock = ExitStack(), threading.Lock()
         self._made: set[Path] = set()
+        self._foreign: set[str] = set()
 
     def __enter__(self) -> "OutputFolder":
         from filelock import FileLock, Timeout
@@ -49,10 +51,16 @@ class OutputFolder:
     def __exit__(self, *_: object) -> None:
         self._stack.close()
 
-    def begin(self, subfolders: Collection[str], inputs: Iterable[Path], keep: Collection[str] = ()) -> None:
+    def begin(
+        self,
+        subfolders: Collection[str],
+        inputs: Iterable[Path],
+        keep: Collection[str] = (),
+        planned: Iterable[str] = (),
+    ) -> None:
         """Remove the last run's files, but for those of the groups in `keep`, and claim the subfolders.
 
-        Anything in the way that is not ours is refused first, so that a refusal changes nothing.
+        A file that is not ours, where one of `planned` would go, is refused first, so that a refusal changes nothing.
         """
         entries = self._read_ledger()
         claimed = {path.name for path in self.records.glob("[!.]*")}
@@ -61,12 +69,10 @@ class OutputFolder:
                 if folder.is_relative_to((self.root / name).resolve()):
                     raise OutputError(f"{folder}: is both an input and an output; give --out another folder")
         ours = {entry.path: entry for entry in entries if self._is_unchanged(entry)}
-        for name in [RESULTS, *subfolders]:
-            for path in self._files_at(name):
-                if path not in ours:
-                    raise OutputError(
-                        f"{self.root / path}: is not from an earlier run; move it, or give --out another folder"
-                    )
+        found = (path for name in [RESULTS, *subfolders] for path in self._files_at(name))
+        self._foreign = {path.casefold() for path in found if path not in ours}  # a disk may ignore case
+        for path in itertools.chain([RESULTS], subfolders, planned) if self._foreign else ():
+            self._check_free(path)
         kept = [entry for entry in ours.values() if entry.group in keep or (keep and entry.path == RESULTS)]
         self._remove(ours.keys() - {entry.path for entry in kept})
         for name in claimed - set(subfolders):
@@ -105,12 +111,17 @@ class OutputFolder:
     def open_lines(self, relative: str = RESULTS) -> "Lines":
         return Lines(self._stack.enter_context(self.claim(relative).open("ab", buffering=0)))
 
+    def _check_free(self, relative: str) -> None:
+        if relative.casefold() in self._foreign:
+            raise OutputError(f"{self.root / relative}: is not from an earlier run; move it, or choose another --out")
+
     def _start_ledger(self, entries: Iterable[_Entry]) -> None:
         write_whole(self._ledger_path, b"".join(map(_line, entries)))
         self._ledger: BinaryIO = self._stack.enter_context(self._ledger_path.open("ab", buffering=0))
 
     def _enter(self, entry: _Entry) -> Path:
         """The ledger is written first, so that it covers every file even after a kill."""
+        self._check_free(entry.path)
         path = self.root / entry.path
         with self._lock:
             if path.parent not in self._made:

@@ -38,6 +38,10 @@ class PhotoFolder:
         stems = output_stems(self.photos)
         return [f"{self.name}/{stem}" for stem in stems] if self.name else stems
 
+    @property
+    def sheet_stem(self) -> str:
+        return self.name or "sheet"
+
     @cached_property
     def on_sheet(self) -> set[int]:
         return set(spread(len(self.photos), _SHEET_PHOTOS))
@@ -55,8 +59,9 @@ class PhotoWriter:
     def __init__(self, out: OutputFolder, save: Collection[str], settings: object) -> None:
         self.out, self.save, self.settings = out, save, [sorted(save), settings]
 
-    def begin(self, inputs: Sequence[Path], resumable: Sequence[PhotoFolder] = ()) -> dict[str, list[Record]]:
-        """Clear the last run. Of `resumable`, the groups that it finished are kept, and returned."""
+    def begin(self, inputs: Sequence[Path], folders: Sequence[PhotoFolder], resume: bool) -> dict[str, list[Record]]:
+        """Clear the last run. With `resume`, the groups that it finished are kept, and returned."""
+        resumable = folders if resume else ()
         current = {folder.name: signature(folder.photos, self.settings) for folder in resumable}
         marks: list[Any] = read_lines(self.out.root / _FINISHED) if resumable else []
         marks = [mark for mark in marks if current.get(mark["group"]) == mark["signature"]]
@@ -70,7 +75,13 @@ class PhotoWriter:
             for f in resumable
             if len(kept.get(f.name, ())) == len(f.photos) and f.name not in damaged
         }
-        self.out.begin([SAVE_FOLDERS[kind] for kind in self.save], inputs, keep=kept)
+        planned = (
+            output_path(kind, stem)
+            for folder in folders
+            for kind in self.save
+            for stem in ([folder.sheet_stem] if kind == "sheet" else folder.stems)
+        )
+        self.out.begin([SAVE_FOLDERS[kind] for kind in self.save], inputs, kept, planned)
         write_whole(self.out.claim(RESULTS), b"".join(json_line(r) for group in kept.values() for r in group))
         write_whole(self.out.claim(_FINISHED), b"".join(json_line(mark) for mark in marks if mark["group"] in kept))
         self._results, self._finished = self.out.open_lines(), self.out.open_lines(_FINISHED)
@@ -98,7 +109,7 @@ class PhotoWriter:
                     yield record
                 if tiles:
                     sheet = render.encode(render.contact_sheet(tiles), ".jpg")
-                    self.out.write(f"{SAVE_FOLDERS['sheet']}/{folder.name or 'sheet'}.jpg", sheet, folder.name)
+                    self.out.write(output_path("sheet", folder.sheet_stem), sheet, folder.name)
                 if not failed:
                     self._finished.append(json_line({"group": folder.name, "signature": signatures.pop(folder.name)}))
         finally:
@@ -116,23 +127,27 @@ class PhotoWriter:
         return record, None
 
 
+def output_path(kind: str, stem: str) -> str:
+    return f"{SAVE_FOLDERS[kind]}/{stem}{_suffix(kind)}"
+
+
 def picture_files(result: Result, photo: Path | Pixels, stem: str, save: Collection[str]) -> list[tuple[str, bytes]]:
     """The files that `--save` asks for from one photo or frame, each with its path in the output folder."""
-    pictures = {"mask": (result.mask, ".png")} if "mask" in save else {}
+    pictures = {"mask": result.mask} if "mask" in save else {}
     if {"overlay", "cutout", "attention"} & set(save):
         pixels = read_full(photo)
         if pixels.shape[1::-1] != result.size:
             raise InputError(f"{photo}: changed while it was being read")
         if "overlay" in save:
-            pictures["overlay"] = render.overlay(pixels, result.mask), ".jpg"
+            pictures["overlay"] = render.overlay(pixels, result.mask)
         if "cutout" in save:
             fitted = result.small_mask.shape == pixels.shape[:2]
-            pictures["cutout"] = (
-                render.cutout(pixels, result.mask if fitted else refine(result.small_mask, pixels)),
-                ".png",
-            )
+            alpha = result.mask if fitted else refine(result.small_mask, pixels)
+            pictures["cutout"] = render.cutout(pixels, alpha)
         if "attention" in save:
-            pictures["attention"] = render.heat_map(pixels, result.attention), ".jpg"
-    return [
-        (f"{SAVE_FOLDERS[kind]}/{stem}{suffix}", render.encode(p, suffix)) for kind, (p, suffix) in pictures.items()
-    ]
+            pictures["attention"] = render.heat_map(pixels, result.attention)
+    return [(output_path(kind, stem), render.encode(picture, _suffix(kind))) for kind, picture in pictures.items()]
+
+
+def _suffix(kind: str) -> str:
+    return ".png" if kind in ("mask", "cutout") else ".jpg"

@@ -9,7 +9,7 @@ from cafcn_deploy.errors import OutputError
 from cafcn_deploy.types import Array, Pixels
 
 TILE = 192
-_TINT = (255, 40, 130)
+_TINT = (0, 255, 140)
 _COLUMNS = 8
 
 

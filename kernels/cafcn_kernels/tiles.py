@@ -68,16 +68,16 @@ def default_tile(problem: Problem, batch: int, multiprocessors: int, architectur
     # Within each list `sharers` is the same, so that a picture's result does not depend on the batch.
     if problem.references == 1:
         wave = 4 * multiprocessors
-        tiles = [Tile(16, 2), Tile(32), Tile(64)]
+        tiles = [Tile(16, 2), Tile(32), Tile(64, wide=True)]
         if not problem.half or problem.depth > 32:  # scoring is dear, so repeat it less
-            tiles.append(Tile(128))
+            tiles.append(Tile(128, wide=True))
     else:
         wave = 8 * multiprocessors
         tiles = [Tile(channels, 1, min(problem.references, 8)) for channels in CHANNEL_CHOICES]
         leaves_room = warps(tiles[0], 1) <= wave
         if architecture >= CLUSTER_ARCHITECTURE and problem.references >= MANY_REFERENCES and leaves_room:
             # Two such blocks fit on a multiprocessor, so clusters find room however those are grouped.
-            tiles = [Tile(channels, 1, 4, 8) for channels in (32, 64, 128)]
+            tiles = [Tile(min(128, max(32, 2 ** (problem.channels.bit_length() - 1))), 1, 4, 8, wide=not problem.half)]
     tiles = [tile for tile in tiles if tile.fits(problem) and tile.channels <= max(problem.channels, 32)]
     return next((tile for tile in tiles if warps(tile, batch) <= wave), tiles[-1])
 

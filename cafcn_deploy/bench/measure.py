@@ -1,0 +1,136 @@
+"""Times one engine. Every timed call ends with its result on the host, so none returns before the device has."""
+
+import itertools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import cv2
+import msgspec
+import numpy as np
+import psutil
+
+from cafcn_deploy.backends.device_runner import DeviceRunner
+from cafcn_deploy.backends.host import usable_cores
+from cafcn_deploy.bench.figures import Figures, Latency, Order, Throughput
+from cafcn_deploy.bench.power import Meter
+from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.engine.build import PROBE
+from cafcn_deploy.engine.record import read_engine
+from cafcn_deploy.files import write_whole
+from cafcn_deploy.folders import list_photos
+from cafcn_deploy.groups import Group, Pipeline
+from cafcn_deploy.images import read_full, read_picture
+from cafcn_deploy.inference import MEMBER_PRIOR, Inference
+from cafcn_deploy.outputs import render
+from cafcn_deploy.results import Failure, Result
+
+PHOTO_SIZE = (500, 375)
+_BATCHES = (1, 2, 4, 8)
+_GROUPS = (2, 8, 64)
+_WARM_UP, _FEWEST_SAMPLES = 3, 10
+
+
+def main(encoded_order: str) -> None:
+    order = msgspec.json.decode(encoded_order, type=Order)
+    bundle, engine, threads = open_bundle(order.model), read_engine(Path(order.engine)), usable_cores()
+    assert engine
+    cv2.setNumThreads(1)
+    with (
+        closing(engine.load(bundle, threads)) as backend,
+        ThreadPoolExecutor(threads) as pool,
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        inference = Inference(backend, bundle.manifest, threshold=0.5)
+        pipeline = Pipeline(inference, pool, threads, bundle.manifest.bank_capacity, refine=False)
+        list(pipeline.run([Group("", list_photos(PROBE)[:2])], lambda *_: None))
+        cold_start = time.time() - order.started
+        timer = _Timer(pipeline, Path(folder), order.seconds)
+        latency = [timer.latency(batch) for batch in _BATCHES if batch <= backend.batch_size]
+        stages, throughput = timer.stages(), [timer.throughput(size) for size in _GROUPS]
+    figures = Figures(
+        engine.record.variant, engine.record.difference, cold_start, _peak_memory() / 1e6, stages, latency, throughput
+    )
+    Path(order.answer).write_bytes(msgspec.json.encode(figures))
+
+
+class _Timer:
+    def __init__(self, pipeline: Pipeline, folder: Path, seconds: float) -> None:
+        self.pipeline, self.inference, self.folder, self.seconds = pipeline, pipeline.inference, folder, seconds
+        self.photos = [folder / photo.name for photo in list_photos(PROBE)]
+        for photo in self.photos:
+            enlarged = np.asarray(cv2.resize(read_full(PROBE / photo.name), PHOTO_SIZE), np.uint8)
+            photo.write_bytes(render.encode(enlarged, ".jpg"))
+        self.pictures = [read_picture(photo, self.inference.manifest.input_size) for photo in self.photos]
+        self.summaries = [self.inference.summaries(self.inference.encode([one]))[0] for one in self.pictures]
+        self.bank = self.inference.make_bank(self.summaries[: pipeline.capacity], MEMBER_PRIOR)
+
+    def latency(self, batch: int) -> Latency:
+        pictures, names = self.pictures[:batch], [""] * batch
+        samples = self._sample(lambda: self.inference.decode(self.inference.encode(pictures), self.bank, names))
+        return Latency(batch, len(samples), *np.percentile(samples, [50, 90, 99]).tolist())
+
+    def stages(self) -> dict[str, float]:
+        inference, picture = self.inference, self.pictures[1]
+        encoded = inference.encode([picture])
+        (result,) = inference.decode(encoded, self.bank, [""])
+
+        def median(work: Callable[[], object]) -> float:
+            return statistics.median(self._sample(work))
+
+        def co_attend() -> None:
+            inference.make_bank(self.summaries[: self.pipeline.capacity], MEMBER_PRIOR)
+            if device:
+                device.wait()
+
+        device = inference.backend if isinstance(inference.backend, DeviceRunner) else None
+        upload = median(partial(device.upload_only, picture.pixels[None])) if device else 0.0
+        return {
+            "read": median(lambda: read_picture(self.photos[1], inference.manifest.input_size)),
+            "upload": upload,
+            "encode": median(lambda: inference.summaries(inference.encode([picture]))) - upload,
+            "co-attend": median(co_attend),
+            "decode": median(lambda: inference.decode(encoded, self.bank, [""])),
+            "write": median(lambda: self._write(Group("", ()), 0, replace(result))),
+        }
+
+    def throughput(self, size: int) -> Throughput:
+        group = Group("", list(itertools.islice(itertools.cycle(self.photos), size)))
+        list(self.pipeline.run([group], self._write))
+        with Meter() as meter:
+            began = time.perf_counter()
+            groups = itertools.takewhile(lambda _: time.perf_counter() - began < self.seconds, itertools.repeat(group))
+            count = sum(1 for _ in self.pipeline.run(itertools.chain([group], groups), self._write))
+            rate = count / (time.perf_counter() - began)
+        return Throughput(size, rate, meter.watts, meter.watts and meter.watts / rate)
+
+    def _write(self, group: Group, index: int, outcome: Result | Failure) -> None:
+        assert isinstance(outcome, Result)
+        outcome.as_record()
+        write_whole(self.folder / f"{index}.png", render.encode(outcome.mask, ".png"))
+
+    def _sample(self, work: Callable[[], object]) -> list[float]:
+        for _ in range(_WARM_UP):
+            work()
+        milliseconds: list[float] = []
+        end = time.perf_counter() + self.seconds
+        while len(milliseconds) < _FEWEST_SAMPLES or time.perf_counter() < end:
+            began = time.perf_counter()
+            work()
+            milliseconds.append(1000 * (time.perf_counter() - began))
+        return milliseconds
+
+
+def _peak_memory() -> int:
+    """Bytes of host memory. Linux's `getrusage` would count the parent's, from before the fork."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    memory = psutil.Process().memory_info()
+    return int(getattr(memory, "peak_wset", memory.rss))
