@@ -52,7 +52,7 @@ def read_full(photo: Photo) -> Pixels:
 
 
 def shrink(pixels: Pixels, side: int, extent: tuple[float, float] | None = None) -> Pixels:
-    """Stretch to a square without aliasing. `extent` is the true size, if the last pixels are partial."""
+    """Stretch to a square by averaging. `extent` is the true size, if the last pixels are partial."""
     width, height = extent or (pixels.shape[1], pixels.shape[0])
     # Bilinear sampling holds up to 2×, and averaging whole blocks is far quicker than a general filter.
     blocks = max(1, int(np.ceil(max(width, height) / (2 * side))))

@@ -68,10 +68,10 @@ def test_any_size_becomes_the_square_and_keeps_its_colour(width, height, upright
     assert difference(picture.pixels, np.array([200, 100, 50])) < 2
 
 
-def test_fine_stripes_do_not_alias():
-    stripes = np.zeros((1500, 2000, 3), np.uint8)
-    stripes[:, ::2] = 255
-    assert np.abs(shrink(stripes, 256).astype(int) - 128).mean() < 25
+def test_shrinking_averages_fine_detail_and_does_not_sample_it():
+    grain = np.random.default_rng(0).integers(0, 256, (1500, 2000, 3), np.uint8)
+    averaged = np.asarray(Image.fromarray(grain).resize((256, 256), Image.BOX))
+    assert shrink(grain, 256).std() < 1.3 * averaged.std()
 
 
 def test_a_callers_image_is_left_as_it_was(cups):

@@ -11,6 +11,7 @@ import typer
 
 from cafcn_deploy import __version__
 from cafcn_deploy.cli import bench, build_engine, doctor, evaluate, export, run, train
+from cafcn_deploy.cli.leaving import leaving_quickly
 from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
 from cafcn_deploy.errors import CafcnError
 
@@ -48,11 +49,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     # Our own threads fill the cores, and NumPy's idle ones would spin beside them at start-up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    try:
-        app(prog_name="cafcn-deploy")
-    except CafcnError as error:
-        say(f"error: {error}")
-        sys.exit(NOTHING_RAN)
-    except OSError as error:
-        say(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        sys.exit(NOTHING_RAN)
+    with leaving_quickly():
+        try:
+            app(prog_name="cafcn-deploy")
+        except (CafcnError, OSError) as error:
+            named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+            say(f"error: {named or error}")
+            sys.exit(NOTHING_RAN)

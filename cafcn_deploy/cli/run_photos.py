@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from cafcn_deploy.cli.leaving import abandon
 from cafcn_deploy.cli.run_settings import RunSettings
 from cafcn_deploy.cli.terminal import NOTHING_RAN, SOME_FAILED, progress, say
 from cafcn_deploy.errors import InputError
@@ -44,17 +45,17 @@ def run_photos(found: Found, settings: RunSettings, resume: bool) -> int:
     for error in unlisted:
         say(f"error: {error}")
     references = require_photos(settings.reference) if settings.reference else None
-    with settings.open_predictor() as predictor:
-        began = time.perf_counter()
-        bank = predictor.encode_references(references) if references else None
-        with OutputFolder(settings.out) as out:
-            writer = PhotoWriter(out, settings.save, what_decides(predictor, settings))
-            inputs = [folder.photos[0].parent for folder in folders] + [path.parent for path in references or ()]
-            kept = writer.begin(inputs, folders, resume)
-            if kept:
-                say(f"{len(kept)} of {len(folders)} groups were already done.")
-            counts = write_groups(writer, predictor, [f for f in folders if f.name not in kept], bank, settings)
-        seconds = time.perf_counter() - began
+    predictor = abandon(settings.open_predictor())
+    began = time.perf_counter()
+    bank = predictor.encode_references(references) if references else None
+    with OutputFolder(settings.out) as out:
+        writer = PhotoWriter(out, settings.save, what_decides(predictor, settings))
+        inputs = [folder.photos[0].parent for folder in folders] + [path.parent for path in references or ()]
+        kept = writer.begin(inputs, folders, resume)
+        if kept:
+            say(f"{len(kept)} of {len(folders)} groups were already done.")
+        counts = write_groups(writer, predictor, [f for f in folders if f.name not in kept], bank, settings)
+    seconds = time.perf_counter() - began
     say(
         f"{counts['done']} photos in {seconds:.2f} s with {predictor.bundle.manifest.name} on "
         f"{predictor.engine.record.variant}: the object is in {counts['present']}"

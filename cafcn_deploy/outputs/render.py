@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 
 from cafcn_deploy.errors import OutputError
+from cafcn_deploy.outputs.png import encode_grey
 from cafcn_deploy.types import Array, Pixels
 
 TILE = 192
@@ -56,9 +57,10 @@ def contact_sheet(tiles: Sequence[Pixels]) -> Pixels:
 
 
 def encode(picture: Pixels, suffix: str) -> bytes:
-    """A PNG or JPEG file's bytes."""
-    if picture.ndim == 3:
-        picture = np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR if picture.shape[2] == 3 else cv2.COLOR_RGBA2BGRA))
+    """A PNG or JPEG file's bytes. A mask is always PNG."""
+    if picture.ndim == 2:
+        return encode_grey(picture)
+    picture = np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR if picture.shape[2] == 3 else cv2.COLOR_RGBA2BGRA))
     done, data = cv2.imencode(suffix, picture, [cv2.IMWRITE_JPEG_QUALITY, 90] if suffix == ".jpg" else [])
     if not done:
         raise OutputError(f"a {picture.shape[1]}×{picture.shape[0]} picture does not fit in a {suffix} file")

@@ -123,11 +123,12 @@ class Shipped(Network):
         embedding, saliency = encoded[1][:2]
         # Presence has its own head, so the mask is not taught to fade on a doubtful match.
         present = batch.present.float()
+        has_strangers = 1 - present.min()  # without any, the head would learn to accept everything
         loss = (
             bce_and_iou(decoded.logits, batch.common, present)
             + 0.4 * bce_and_iou(decoded.side_logits[0], batch.common, present)
             + 0.4 * bce_and_iou(saliency, batch.salient, torch.ones_like(present))
-            + 0.3 * balanced_bce(decoded.presence, present)
+            + 0.3 * has_strangers * balanced_bce(decoded.presence, present)
             + 10 * self.anchor_loss(extracted, embedding)
         )
         if isinstance(teacher, Shipped):
