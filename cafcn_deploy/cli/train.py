@@ -19,11 +19,14 @@ def command(
 ) -> None:
     """Train or fine-tune a model, on a GPU if there is one."""
     with needs_extra("train"):
-        from cafcn_training.loop import train
+        from cafcn_training.loop import has_gpu, train
         from cafcn_training.recipe import read_recipe
 
-    chosen = read_recipe(recipe, fine_tune=init is not None)
+    chosen = read_recipe(recipe, fine_tune=init is not None, on_cpu=not has_gpu())
+    pictures = chosen.batches.groups * chosen.batches.group_size
+    say(f"{chosen.name}: {chosen.steps} steps of {pictures} pictures on the {'GPU' if has_gpu() else 'CPU'}.")
     with progress(1) as show:
+        show(0, "reading the photos")
         for state in train(chosen, [*data, *(more_data or ())], out, init, max_steps, minutes):
             line = f"step {state.step}: " + ", ".join(f"{name} {value}" for name, value in state.figures.items())
             show(state.done, line)

@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 from datetime import datetime
 from typing import TypeAlias
 
@@ -72,7 +73,7 @@ class FrameResult(Result):
 def number_frames(frames: Iterable[Photo | Sequence[Photo]], copied: bool) -> Iterator[Step]:
     """Steps from a caller's frames. Those read ahead are `copied`, since many readers reuse one buffer."""
     for number, item in enumerate(frames):
-        photos = list(item) if isinstance(item, list | tuple) else [item]
+        photos: list[Any] = list(item) if isinstance(item, list | tuple) else [item]
         if not photos:
             raise InputError(f"frame {number}: an empty {type(item).__name__} holds no picture")
         yield [

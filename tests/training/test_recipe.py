@@ -4,6 +4,7 @@ import pytest
 
 from cafcn_deploy.errors import InputError
 from cafcn_training.recipe import BUILT_IN, read_recipe
+from cafcn_training.runs import stored_recipe
 
 REPRODUCTION = Path(__file__).parents[2] / "benchmarks/reproduction"
 
@@ -51,3 +52,14 @@ def test_a_mistake_is_named(tiny_recipe, right, wrong, named):
 def test_an_unknown_recipe_lists_the_known_ones():
     with pytest.raises(InputError, match="cafcn, edge, icnet, large"):
         read_recipe("cafnc")
+
+
+@pytest.mark.parametrize("name", ["edge", "large"])
+def test_the_committed_recipes_are_those_of_the_shipped_models(name):
+    assert read_recipe(name) == stored_recipe(name)
+
+
+def test_a_cpu_and_fine_tuning_each_replace_their_own_keys():
+    on_cpu, tuned = read_recipe("edge", on_cpu=True), read_recipe("edge", fine_tune=True, on_cpu=True)
+    assert (on_cpu.batches.groups, on_cpu.steps, bool(on_cpu.teacher)) == (2, 8800, False)
+    assert (tuned.steps, tuned.optimiser.rate, tuned.optimiser.clip) == (600, 4e-5, 2)

@@ -60,10 +60,14 @@ def train(
         yield from trainer.steps(min(recipe.steps, recipe.steps if max_steps is None else max_steps), deadline)
 
 
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
 @contextmanager
 def _processes() -> Iterator[tuple[torch.device, int]]:
     device = torch.device("cpu")
-    if torch.cuda.is_available():
+    if has_gpu():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if not distributed.is_torchelastic_launched():

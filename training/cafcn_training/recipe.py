@@ -89,20 +89,23 @@ class Recipe(Table, frozen=True):
 
 
 class RecipeFile(Recipe, frozen=True, kw_only=True):
+    on_cpu: dict[str, object] = {}
+    """Keys that replace those above on a machine without a GPU."""
     fine_tune: dict[str, object] = {}
-    """Keys that replace those above when training starts from `--init`."""
+    """Keys that replace all those when training starts from `--init`."""
 
 
-def read_recipe(name_or_path: str, fine_tune: bool = False) -> Recipe:
+def read_recipe(name_or_path: str, fine_tune: bool = False, on_cpu: bool = False) -> Recipe:
     names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
     path = BUILT_IN / f"{name_or_path}.toml" if name_or_path in names else Path(name_or_path)
     if not path.is_file():
         raise InputError(f"{name_or_path}: no such recipe; give a TOML file or one of {', '.join(names)}")
     try:
         keys = msgspec.to_builtins(msgspec.toml.decode(path.read_text("utf-8-sig"), type=RecipeFile))
-        changes = keys.pop("fine_tune")
-        tuned = {k: keys[k] | v if isinstance(v, dict) and k in keys else v for k, v in changes.items()}
-        recipes = msgspec.convert(keys, Recipe), msgspec.convert(keys | {"teacher": None} | tuned, Recipe)
+        for changes, wanted in [(keys.pop("on_cpu"), on_cpu), ({"teacher": None} | keys.pop("fine_tune"), fine_tune)]:
+            changed = keys | {k: keys[k] | v if isinstance(v, dict) and k in keys else v for k, v in changes.items()}
+            msgspec.convert(changed, Recipe)  # a misspelt key is named even in a table that is not in use
+            keys = changed if wanted else keys
+        return msgspec.convert(keys, Recipe)
     except (msgspec.DecodeError, UnicodeError, TypeError) as error:
         raise InputError(f"{path}: {error}") from error
-    return recipes[fine_tune]

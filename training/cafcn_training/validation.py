@@ -13,7 +13,7 @@ from cafcn_training.recipe import Batches
 
 _GROUPS_AT_ONCE = 8
 _VIEWS_OF_A_PHOTO = 4
-_MOST_PICTURES = 4096
+_MOST_PICTURES = {"cuda": 4096, "cpu": 512}
 
 
 @torch.no_grad()
@@ -21,7 +21,7 @@ def validate(network: Network, store: Store, grouping: FolderGrouping, spec: Bat
     """Also calibrates presence, since these are the only pictures that the network has not learnt from."""
     network.eval()
     spec = msgspec.structs.replace(spec, groups=_GROUPS_AT_ONCE)
-    pictures = min(len(grouping.indices) * _VIEWS_OF_A_PHOTO, _MOST_PICTURES)
+    pictures = min(len(grouping.indices) * _VIEWS_OF_A_PHOTO, _MOST_PICTURES[store.device.type])
     rng, rows = np.random.default_rng(0), []
     for _ in range(0, pictures, spec.groups * spec.group_size):
         batch = make_batch(rng, store, grouping, spec)
