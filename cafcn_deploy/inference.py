@@ -31,6 +31,16 @@ class Bank:
     slots: Sequence[int]
     """Where each summary that it was made from lies."""
     prior: float
+    agreement: float = 0
+    """Of reference photos: the median log odds at which one is found from the others."""
+
+
+def log_odds(probability: float) -> float:
+    return math.log(max(probability, 1e-12) / max(1 - probability, 1e-12))
+
+
+def from_log_odds(value: float) -> float:
+    return 0.5 + 0.5 * math.tanh(value / 2)
 
 
 @dataclass(frozen=True)
@@ -66,7 +76,7 @@ class Inference:
             small = np.asarray(cv2.convertScaleAbs(mask, alpha=255), np.uint8)
             score = float(mask.max())
             if self.manifest.judges_presence and not alone:
-                score = 0.5 + 0.5 * math.tanh((evidence + math.log(bank.prior / (1 - bank.prior))) / 2)
+                score = from_log_odds(evidence + log_odds(bank.prior))
                 if score < 0.5:
                     small[:] = 0
             results.append(Result(name, picture.size, score, self.threshold, small, attention))

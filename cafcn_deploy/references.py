@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -11,9 +12,9 @@ import numpy as np
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.folders import FOCUS_SUFFIX, spread
 from cafcn_deploy.images import read_full, read_picture
-from cafcn_deploy.inference import SEARCH_PRIOR, Bank, Inference
+from cafcn_deploy.inference import SEARCH_PRIOR, Bank, Encoded, Inference, log_odds
 from cafcn_deploy.masks import read_mask
-from cafcn_deploy.types import Array, Photo, Picture
+from cafcn_deploy.types import Photo, Picture
 
 _MARGIN = 0.15
 _GREY = 128
@@ -24,11 +25,15 @@ def reference_bank(inference: Inference, photos: Sequence[Photo], capacity: int,
     if not len(photos):
         raise InputError("references need at least one photo")
 
-    def summarise(index: int) -> Array:
-        picture = read_reference(photos[index], inference.manifest.input_size)
-        return inference.summaries(inference.encode([picture]))[0]
+    def encode(index: int) -> Encoded:
+        return inference.encode([read_reference(photos[index], inference.manifest.input_size)])
 
-    return inference.make_bank(list(pool.map(summarise, spread(len(photos), capacity))), SEARCH_PRIOR)
+    encoded = list(pool.map(encode, spread(len(photos), capacity)))
+    bank = inference.make_bank([inference.summaries(one)[0] for one in encoded], SEARCH_PRIOR)
+    if len(encoded) == 1 or not inference.manifest.judges_presence:
+        return bank
+    scores = [inference.decode(one, bank, [""], [member])[0].score for member, one in enumerate(encoded)]
+    return replace(bank, agreement=log_odds(float(np.median(scores))))
 
 
 def read_reference(photo: Photo, side: int) -> Picture:

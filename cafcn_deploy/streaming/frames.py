@@ -4,9 +4,8 @@ import copy
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 from datetime import datetime
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.images import read_full

@@ -16,7 +16,7 @@ from cafcn_deploy.refine import refine
 from cafcn_deploy.results import Result
 from cafcn_deploy.streaming.banks import RollingBank
 from cafcn_deploy.streaming.frames import Frame, FrameResult, Step
-from cafcn_deploy.streaming.steady import LENIENT_PRIOR, Steadier
+from cafcn_deploy.streaming.steady import LENIENT_PRIOR, Steadier, prior_for_frames
 from cafcn_deploy.types import Picture, Pixels
 
 T = TypeVar("T")
@@ -118,7 +118,7 @@ class Stream(Generic[T]):
         ]
         with _in_turn(before.steadied, own.steadied):
             steadied = [
-                self._steadier(stamp.view)(result, picture.pixels, bank.prior)
+                self._steadier(stamp.view)(result, picture.pixels, prior_for_frames(bank))
                 for stamp, result, picture in zip(stamps, results, pictures, strict=True)
             ]
         return [self._conclude(f, result, *steady) for f, result, steady in zip(step, results, steadied, strict=True)]

@@ -5,6 +5,7 @@ import math
 import cv2
 import numpy as np
 
+from cafcn_deploy.inference import Bank, from_log_odds, log_odds
 from cafcn_deploy.results import Result
 from cafcn_deploy.streaming.banks import is_whole_scene
 from cafcn_deploy.types import Array, Pixels
@@ -18,6 +19,7 @@ _MOVING_SHARE, _CUT_SHARE = 0.01, 0.25  # of the cells
 _KEEP_STILL, _KEEP_MOVING = 0.9, 0.3  # the past's weight
 _MOST_EVIDENCE = 4.0  # in log odds; bounds how long the past can outvote the present
 _STICKINESS = 0.5  # log odds in favour of the last verdict
+_LOOSE_AGREEMENT, _STRICTNESS, _MOST_STRICTNESS = 3.0, 0.6, 3.0  # chosen on videos of held-out DUTS groups
 
 
 class Steadier:
@@ -40,11 +42,11 @@ class Steadier:
         small = np.asarray(cv2.convertScaleAbs(mask), np.uint8)
         if not self._judges_presence:
             return float(small.max()) / 255, small
-        evidence = -_MOST_EVIDENCE if empty else _log_odds(result.score) - _log_odds(LENIENT_PRIOR) + _log_odds(prior)
+        evidence = -_MOST_EVIDENCE if empty else log_odds(result.score) - log_odds(LENIENT_PRIOR) + log_odds(prior)
         self._evidence = keep * max(-_MOST_EVIDENCE, min(self._evidence, _MOST_EVIDENCE)) + (1 - keep) * evidence
         verdict = self._evidence + (self._leaning if keep else 0)
         self._leaning = math.copysign(_STICKINESS, verdict)
-        return 0.5 + 0.5 * math.tanh(verdict / 2), small if verdict >= 0 else np.zeros_like(small)
+        return from_log_odds(verdict), small if verdict >= 0 else np.zeros_like(small)
 
     def _compare(self, pixels: Pixels) -> tuple[float, Array]:
         """The past's weight for the frame as a whole, and for each cell how still it is, from 0 to 1."""
@@ -58,5 +60,7 @@ class Steadier:
         return _KEEP_MOVING if (change > _MOTION).mean() > _MOVING_SHARE else _KEEP_STILL, stillness
 
 
-def _log_odds(probability: float) -> float:
-    return math.log(max(probability, 1e-12) / max(1 - probability, 1e-12))
+def prior_for_frames(bank: Bank) -> float:
+    """References that match each other closely show one particular thing, so a frame must match them more closely."""
+    strictness = min(max(0.0, _STRICTNESS * (bank.agreement - _LOOSE_AGREEMENT)), _MOST_STRICTNESS)
+    return from_log_odds(log_odds(bank.prior) - strictness)

@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 from cafcn_deploy import Result
-from cafcn_deploy.streaming.steady import LENIENT_PRIOR, Steadier
+from cafcn_deploy.streaming.steady import LENIENT_PRIOR, Steadier, prior_for_frames
 
 SCENE = np.full((64, 64, 3), 90, np.uint8)
 FULL = np.full((32, 32), 255, np.uint8)
@@ -43,3 +43,11 @@ def test_a_scene_in_which_nothing_stands_out_is_empty():
     score, mask = steady(decoded(5), SCENE, 0.95)
     assert (score < 0.5, mask.any()) == (True, False)
     assert np.array_equal(steady(decoded(5, thing), SCENE + 100, 0.95)[1], thing)
+
+
+def test_references_that_agree_closely_ask_more_of_a_frame(predictor, cups):
+    same, mixed, lone = (
+        prior_for_frames(predictor.encode_references([cups / f"{stem}.jpg" for stem in stems]))
+        for stems in (["4-rocket", "5-photographer", "7-gravel"], ["4-rocket", "8-no-cup"], ["1-table"])
+    )
+    assert 0.04 < same < 0.2 and mixed == lone == 0.5
