@@ -8,7 +8,6 @@ with a pair on each core, and is credited with the better. The rounds are interl
 """
 
 import argparse
-import os
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +17,7 @@ import numpy as np
 import torch
 
 from cafcn_deploy.backends.base import pad_bank, reference_weights
-from cafcn_deploy.backends.host import HostBackend, processor
+from cafcn_deploy.backends.host import HostBackend, processor_name, usable_cores
 from cafcn_deploy.backends.openvino import openvino
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.build import PROBE
@@ -29,7 +28,7 @@ from cafcn_deploy.folders import list_photos
 from cafcn_deploy.images import read_picture
 from cafcn_training.runs import load_network
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+CORES = usable_cores()
 ROUNDS, SECONDS = 5, 1.0
 
 
@@ -106,7 +105,7 @@ def main():
     masks = {key: pair(pixels) for key, pair in runs.items()}  # also the warm-up
     rounds = [{key: milliseconds(pair, key[1], pixels) for key, pair in runs.items()} for _ in range(ROUNDS)]
     medians = {key: statistics.median(one[key] for one in rounds) for key in runs}
-    print(f"{' '.join(processor().split()[:4])}, {CORES} cores")
+    print(f"{processor_name()}, {CORES} cores")
     print(f"{'':32}{'pairs at once':>14}{'ms a picture':>14}{'from PyTorch':>14}")
     for (name, workers), median in sorted(medians.items()):
         difference = np.abs(masks[name, workers] - masks["eager PyTorch, f32", 1]).mean()

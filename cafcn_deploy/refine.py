@@ -13,8 +13,8 @@ import numpy as np
 from cafcn_deploy.images import shrink
 from cafcn_deploy.types import Array, Pixels
 
-_SIDE = 384
-_WINDOW = 11  # in pixels of the small copy
+_SIDE = 192
+_WINDOW = 5  # in pixels of the small copy
 _NOISE = 12.0**2  # the variance, in grey levels, that is never taken for a difference
 _EVIDENCE = 0.3  # neighbouring pixels are not independent witnesses
 _MOST_EVIDENCE = 3.0  # in logits: colour alone cannot overturn what the network is sure of

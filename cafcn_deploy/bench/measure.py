@@ -63,6 +63,7 @@ def main(encoded_order: str) -> None:
 class _Timer:
     def __init__(self, pipeline: Pipeline, folder: Path, seconds: float) -> None:
         self.pipeline, self.inference, self.folder, self.seconds = pipeline, pipeline.inference, folder, seconds
+        self.serials = itertools.count()  # replacing a file costs more than writing a new one, as `run` does
         self.photos = [folder / photo.name for photo in list_photos(PROBE)]
         for photo in self.photos:
             enlarged = np.asarray(cv2.resize(read_full(PROBE / photo.name), PHOTO_SIZE), np.uint8)
@@ -102,7 +103,7 @@ class _Timer:
 
     def throughput(self, size: int) -> Throughput:
         group = Group("", list(itertools.islice(itertools.cycle(self.photos), size)))
-        list(self.pipeline.run([group], self._write))
+        list(self.pipeline.run([group] * (_GROUPS[-1] // size), self._write))  # enough for every thread to warm up
         with Meter() as meter:
             began = time.perf_counter()
             groups = itertools.takewhile(lambda _: time.perf_counter() - began < self.seconds, itertools.repeat(group))
@@ -113,7 +114,7 @@ class _Timer:
     def _write(self, group: Group, index: int, outcome: Result | Failure) -> None:
         assert isinstance(outcome, Result)
         outcome.as_record()
-        write_whole(self.folder / f"{index}.png", render.encode(outcome.mask, ".png"))
+        write_whole(self.folder / f"{next(self.serials)}.png", render.encode(outcome.mask, ".png"))
 
     def _sample(self, work: Callable[[], object]) -> list[float]:
         for _ in range(_WARM_UP):

@@ -12,6 +12,7 @@ from cafcn_deploy.streaming import banks
 from cafcn_deploy.streaming.banks import SPACING, VIEW_LIFETIME, RollingBank
 from cafcn_deploy.streaming.frames import number_frames
 from cafcn_deploy.streaming.pipeline import Stream
+from cafcn_deploy.streaming.steady import prior_for_frames
 
 
 def same(left, right):
@@ -80,7 +81,8 @@ def test_an_endless_stream_is_read_only_so_far_ahead_and_can_be_left(predictor, 
 
 def test_the_first_frame_agrees_with_predict(predictor, photos, cups):
     bank = predictor.encode_references(cups)
-    for photo, alone in zip(photos, predictor.predict(photos, bank), strict=True):
+    stricter = replace(bank, prior=prior_for_frames(bank))
+    for photo, alone in zip(photos, predictor.predict(photos, stricter), strict=True):
         (streamed,) = predictor.stream([photo], bank)
         assert streamed.score == pytest.approx(alone.score, abs=1e-4)
         assert np.array_equal(streamed.mask, alone.mask)

@@ -21,19 +21,23 @@ from cafcn_training.models import Network
 from cafcn_training.shared_weights import share_weights
 from cafcn_training.tracing import Bank, Decoder, Encoder, trace
 
-_TOLERANCE = 2e-3
+_TOLERANCE = 1e-3
+_ROUNDING_TOLERANCE = 0.02  # a barely trained network, unsure everywhere, feels FP16 most
 
 
 def export(run: Path, out: Path) -> float:
-    """Write the bundle, and return the mean difference between its masks and the trained network's."""
+    """Write the bundle, and return the mean difference between its masks and PyTorch's."""
     runs.read_state(run)
     check_replaceable(out)
     network, recipe = runs.load_network(run)
     groups = load_file(run / runs.CALIBRATION)["pixels"]
-    expected = _masks(network, groups[0])
+    trained = _masks(network, groups[0])
     _fold_batch_norms(network, groups[0])
     stored = {k: (v.half() if v.is_floating_point() else v).contiguous() for k, v in network.stored_state().items()}
     network.load_stored_state(stored)
+    expected = _masks(network, groups[0])
+    if not (rounding := (expected - trained).abs().mean().item()) <= _ROUNDING_TOLERANCE:
+        raise BundleError(f"{run}: storing its weights in FP16 changes the masks by {rounding:.4f}")
     downloads = {f"{name}.safetensors": download for name, download in network.downloads.items()}
 
     with replacing_folder(out) as folder:
