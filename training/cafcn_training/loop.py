@@ -18,7 +18,7 @@ from torch import distributed, nn
 
 from cafcn_deploy.datasets import Sample, open_dataset
 from cafcn_deploy.errors import CafcnError, InputError, OutputError
-from cafcn_deploy.files import write_whole
+from cafcn_deploy.files import PARTIAL_SUFFIX, write_whole
 from cafcn_training import runs
 from cafcn_training.data.batches import make_batch
 from cafcn_training.data.gist import GistGrouping, describe_scenes
@@ -152,6 +152,8 @@ class _Trainer:
 
     def _prepare_folder(self) -> None:
         """Keep pictures for `export` to calibrate on, and drop log lines that the checkpoint does not cover."""
+        for left_by_a_kill in self.run.glob(f".*{PARTIAL_SUFFIX}"):
+            left_by_a_kill.unlink()
         spec = msgspec.structs.replace(self.recipe.batches, groups=_CALIBRATION_GROUPS, group_size=8)
         batch = make_batch(np.random.default_rng(0), self.store, self.training, spec)
         write_whole(self.run / runs.CALIBRATION, save({"pixels": batch.pixels.cpu().unflatten(0, (-1, 8))}))
