@@ -11,12 +11,13 @@ import numpy as np
 from cafcn_deploy.backends.base import Backend, pad_bank, reference_weights
 from cafcn_deploy.manifest import Manifest
 from cafcn_deploy.results import Result
-from cafcn_deploy.types import Array, Picture
+from cafcn_deploy.types import Array, Picture, Pixels
 
 MEMBER_PRIOR = 0.95
 """A photo was put in its group because it shows the object, so it takes strong evidence to call it a stranger."""
 SEARCH_PRIOR = 0.5
 """A photo that is searched for the references' object is as likely to lack it."""
+_BLANK_RANGE = 8  # grey levels
 
 
 @dataclass(frozen=True)
@@ -79,5 +80,13 @@ class Inference:
                 score = from_log_odds(evidence + log_odds(bank.prior))
                 if score < 0.5:
                     small[:] = 0
+            if _is_blank(picture.pixels):  # blank pictures match each other perfectly, but hold no object
+                score, small[:] = 0.0, 0
             results.append(Result(name, picture.size, score, self.threshold, small, attention))
         return results
+
+
+def _is_blank(pixels: Pixels) -> bool:
+    """One row settles it for almost every picture."""
+    parts = pixels[len(pixels) // 2][None], pixels
+    return all((part.max(0).max(0) - part.min(0).min(0)).max() <= _BLANK_RANGE for part in parts)

@@ -50,6 +50,13 @@ def test_a_mask_beside_a_reference_says_which_object_is_meant(predictor, tmp_pat
         assert iou(predictor.predict([picture], references=tmp_path)[0].mask, masks[name]) > 0.8, name
 
 
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("colour", [(0, 0, 0), (255, 255, 255), (20, 90, 200)])
+def test_blank_pictures_hold_no_object(predictor, colour, count):
+    for result in predictor.predict([np.full((90, 120, 3), colour, np.uint8)] * count):
+        assert (result.present, result.score, result.mask.max()) == (False, 0, 0)
+
+
 def test_area_and_box_describe_the_mask(predictor, photos):
     result = predictor.predict(photos)[3]
     rows, columns = np.nonzero(result.mask > 127)
