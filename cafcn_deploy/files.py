@@ -30,6 +30,14 @@ def write_whole(path: Path, data: bytes, workplace: Path | None = None) -> None:
         raise OutputError(f"{path}: {error.strerror}") from error
 
 
+def write_report(path: Path, data: bytes) -> None:
+    """To a path that the user named. A pipe or a device, such as /dev/stdout, is written to and not replaced."""
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        path.write_bytes(data)
+    else:
+        write_whole(path, data)
+
+
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
     """Yield an empty folder, which takes the given one's place once the block has filled it."""

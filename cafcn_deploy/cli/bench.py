@@ -31,7 +31,7 @@ def command(
     from cafcn_deploy.bench.figures import Figures
     from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.engine.record import Request
-    from cafcn_deploy.files import write_whole
+    from cafcn_deploy.files import write_report
     from cafcn_deploy.folders import PHOTO_SUFFIXES
 
     for path in filter(None, (json_file, plot)):
@@ -56,9 +56,9 @@ def command(
     _print_tables(rows)
     if json_file:
         report = {"model": bundle.manifest.name, "hardware": hardware, "engines": rows, "left_out": skipped}
-        write_whole(json_file, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
+        write_report(json_file, msgspec.json.format(msgspec.json.encode(report)) + b"\n")
     if plot:
-        write_whole(plot, draw(rows, title))
+        write_report(plot, draw(rows, title))
 
 
 def _print_tables(rows: "list[Figures]") -> None:

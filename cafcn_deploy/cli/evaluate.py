@@ -10,7 +10,7 @@ import typer
 from cafcn_deploy.cli import options
 from cafcn_deploy.cli.terminal import needs_extra, print_table, printable, progress
 from cafcn_deploy.errors import InputError, OutputError
-from cafcn_deploy.files import write_whole
+from cafcn_deploy.files import write_report
 
 if TYPE_CHECKING:
     from cafcn_deploy.evaluation.scores import Scored
@@ -75,7 +75,7 @@ def command(
         )
     _report(results, per_group, json_file)
     for path in plot_files:
-        write_whole(path, draw(path.name, {printable(name): mean_curves(one) for name, one in results.items()}))
+        write_report(path, draw(path.name, {printable(name): mean_curves(one) for name, one in results.items()}))
 
 
 def _prepare_outputs(outputs: Sequence[Path], inputs: Sequence[Path]) -> None:
@@ -119,4 +119,4 @@ def _report(results: dict[str, list["Scored"]], per_group: bool, json_file: Path
     if json_file:
         records = {name: {**overall[name], "photos": len(results[name]), "groups": groups[name]} for name in results}
         document = records[first] | ({"compared": records} if len(records) > 1 else {})
-        write_whole(json_file, json.dumps(document, indent=2).encode())
+        write_report(json_file, json.dumps(document, indent=2).encode())

@@ -1,10 +1,10 @@
 """Where the masks to be scored come from: a model, or a folder of predictions."""
 
-import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from cafcn_deploy.backends.host import usable_cores
 from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.evaluation.protocols import Sitting
@@ -36,7 +36,7 @@ def score_folder(samples: Sequence[Sample], folder: Path) -> Iterator[Scored]:
     def score_file(sample: Sample) -> Scored:
         return score(sample, read_full(prediction_file(folder, sample))[..., 0])
 
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         yield from pool.map(score_file, samples)
 
 

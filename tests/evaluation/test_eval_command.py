@@ -45,3 +45,9 @@ def test_bad_predictions_are_named(cli, dataset, tmp_path):
     assert "(8, 8)" in cli("eval", "--data", dataset, "--predictions", folder, status=2).stderr
     path.unlink()
     assert f"{path}: missing" in cli("eval", "--data", dataset, "--predictions", folder, status=2).stderr
+
+
+def test_json_goes_through_a_link_and_does_not_replace_it(cli, dataset, tmp_path):
+    (link := tmp_path / "link.json").symlink_to(tmp_path / "scores.json")
+    cli("eval", "--data", dataset, "--predictions", dataset / "masks", "--json", link)
+    assert link.is_symlink() and json.loads((tmp_path / "scores.json").read_text())["mae"] < 0.01
