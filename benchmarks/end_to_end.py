@@ -19,7 +19,7 @@ from cafcn_deploy.backends.host import processor_name, usable_cores
 from cafcn_deploy.backends.openvino import openvino
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.build import probe_pixels
-from cafcn_deploy.engine.graphs import HEAVY_GRAPHS, inline_attention, load_graphs
+from cafcn_deploy.engine.graphs import HEAVY_GRAPHS, inline_attention, load_graphs, tensor_types
 from cafcn_deploy.engine.int8 import Range, to_int8
 from cafcn_deploy.folders import find_photos
 from cafcn_training.models.cafcn import Cafcn
@@ -46,9 +46,8 @@ def multiply_adds(model):
     model = inline_attention(model)
     for value in model.graph.input:
         value.type.tensor_type.shape.dim[0].dim_value = 1
-    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    shapes = {value.name: [max(1, d.dim_value) for d in value.type.tensor_type.shape.dim] for value in values}
+    graph = model.graph
+    shapes = {name: [max(1, d.dim_value) for d in kind.shape.dim] for name, kind in tensor_types(model).items()}
     shapes |= {tensor.name: tensor.dims for tensor in graph.initializer}
     depth = {"Conv": lambda x, w: math.prod(shapes[w][1:]), "MatMul": lambda x, w: shapes[x][-1]}
     return sum(

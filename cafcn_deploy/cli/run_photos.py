@@ -24,13 +24,18 @@ def one_folder(folder: Path) -> Found:
     return [PhotoFolder("", require_photos(folder))], []
 
 
-def subfolders(root: Path) -> Found:
+def groups_in(root: Path) -> Found:
     folders, errors = [], []
     for path in list_subfolders(root):
         try:
             folders += [PhotoFolder(path.name, photos)] if (photos := list_photos(path)) else []
         except InputError as error:
             errors.append(error)
+    return folders, errors
+
+
+def subfolders(root: Path) -> Found:
+    folders, errors = groups_in(root)
     if not folders:
         hint = "; for a folder that is one group, use --group" if list_photos(root) else ""
         raise errors[0] if errors else InputError(f"{root}: no subfolder holds photos{hint}")

@@ -2,15 +2,14 @@
 
 import threading
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 from cafcn_deploy.cli.interrupts import stopping_on_signal
-from cafcn_deploy.cli.run_photos import what_decides, write_groups
+from cafcn_deploy.cli.run_photos import groups_in, what_decides, write_groups
 from cafcn_deploy.cli.run_settings import RunSettings
 from cafcn_deploy.cli.terminal import SOME_FAILED, say
-from cafcn_deploy.errors import InputError, OutputError
-from cafcn_deploy.folders import list_photos, list_subfolders, require_photos
+from cafcn_deploy.errors import OutputError
+from cafcn_deploy.folders import require_photos
 from cafcn_deploy.outputs.ledger import OutputFolder
 from cafcn_deploy.outputs.photos import PhotoFolder, signature
 from cafcn_deploy.outputs.watched import WatchWriter
@@ -19,7 +18,7 @@ from cafcn_deploy.streaming.watch import settled_folders
 
 def run_watch(root: Path, settle: float, settings: RunSettings, resume: bool) -> int:
     """Run until told to stop, and return the exit status."""
-    existing = _groups_in(root)
+    existing, _ = groups_in(root)  # the watch tries an unreadable folder again
     references = require_photos(settings.reference) if settings.reference else []
     stop, totals = threading.Event(), Counter[str]()
     with settings.open_predictor() as predictor, OutputFolder(settings.out) as out, stopping_on_signal(stop):
@@ -48,11 +47,3 @@ def run_watch(root: Path, settle: float, settings: RunSettings, resume: bool) ->
     failed = f", and {totals['failed']} more failed" if totals["failed"] else ""
     say(f"{totals['done']} photos{failed}. Results are in {settings.out}.")
     return SOME_FAILED if failed else 0
-
-
-def _groups_in(root: Path) -> list[PhotoFolder]:
-    groups = []
-    for path in list_subfolders(root):
-        with suppress(InputError):  # the watch tries it again
-            groups += [PhotoFolder(path.name, photos)] if (photos := list_photos(path)) else []
-    return groups

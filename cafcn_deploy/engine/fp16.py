@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto, helper
 
-from cafcn_deploy.engine.graphs import COATTENTION, inline_attention, rebuilt, weights_of
+from cafcn_deploy.engine.graphs import COATTENTION, rebuilt, tensor_types, weights_of
 
 _ALWAYS = {"Conv", "ConvTranspose", COATTENTION.name}
 # These follow their inputs: FP16 after a convolution, and FP32 inside a normalisation.
@@ -64,7 +64,5 @@ def _runs_narrow(node: NodeProto, varying: list[str], born_half: set[str]) -> bo
 
 
 def _float_tensors(model: onnx.ModelProto) -> set[str]:
-    graph = onnx.shape_inference.infer_shapes(inline_attention(model)).graph
-    values = (*graph.input, *graph.value_info, *graph.output)
-    floats = {value.name for value in values if value.type.tensor_type.elem_type == TensorProto.FLOAT}
-    return floats | {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
+    floats = {name for name, kind in tensor_types(model).items() if kind.elem_type == TensorProto.FLOAT}
+    return floats | {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT}

@@ -75,6 +75,12 @@ def inline_attention(model: onnx.ModelProto) -> onnx.ModelProto:
     return inlined
 
 
+def tensor_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto.Tensor]:
+    """The inferred element type and shape of every tensor that is not a weight."""
+    graph = onnx.shape_inference.infer_shapes(inline_attention(model), data_prop=True).graph
+    return {value.name: value.type.tensor_type for value in (*graph.input, *graph.value_info, *graph.output)}
+
+
 def weights_of(model: onnx.ModelProto) -> dict[str, Array]:
     return {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 

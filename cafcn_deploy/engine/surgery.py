@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, helper
 
-from cafcn_deploy.engine.graphs import inline_attention, rebuilt, weights_of
+from cafcn_deploy.engine.graphs import rebuilt, tensor_types, weights_of
 from cafcn_deploy.types import Array
 
 
@@ -63,9 +63,7 @@ class Surgery:
 
     @cached_property
     def _shapes(self) -> dict[str, list[int]]:
-        graph = onnx.shape_inference.infer_shapes(inline_attention(self.model), data_prop=True).graph
-        values = (*graph.input, *graph.value_info, *graph.output)
-        return {value.name: [size.dim_value for size in value.type.tensor_type.shape.dim] for value in values}
+        return {name: [size.dim_value for size in kind.shape.dim] for name, kind in tensor_types(self.model).items()}
 
     def _dequantiser(self, node: NodeProto) -> NodeProto | None:
         source = self.producers.get(node.input[1])

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
+from cafcn_deploy.backends.base import pad_bank, reference_weights
 from cafcn_deploy.bundle import check_replaceable, open_bundle
 from cafcn_deploy.downloads import fetch
 from cafcn_deploy.engine.calibration import measure_ranges, run_graphs
@@ -30,15 +31,25 @@ def export(run: Path, out: Path) -> float:
     runs.read_state(run)
     check_replaceable(out)
     network, recipe = runs.load_network(run)
+    downloads = {f"{name}.safetensors": download for name, download in network.downloads.items()}
+    manifest = Manifest(
+        name=recipe.name,
+        input_size=network.input_size,
+        bank_capacity=network.bank_capacity,
+        includes_self=network.includes_self,
+        judges_presence=network.judges_presence,
+        licence=recipe.licence,
+        files={},
+        downloads=downloads,
+    )
     groups = load_file(run / runs.CALIBRATION)["pixels"]
-    trained = _masks(network, groups[0])
-    _fold_batch_norms(network, groups[0])
+    trained = _masks(network, manifest, groups[0])
+    _fold_batch_norms(network, manifest, groups[0])
     stored = {k: (v.half() if v.is_floating_point() else v).contiguous() for k, v in network.stored_state().items()}
     network.load_stored_state(stored)
-    expected = _masks(network, groups[0])
+    expected = _masks(network, manifest, groups[0])
     if not (rounding := (expected - trained).abs().mean().item()) <= _ROUNDING_TOLERANCE:
         raise BundleError(f"{run}: storing its weights in FP16 changes the masks by {rounding:.4f}")
-    downloads = {f"{name}.safetensors": download for name, download in network.downloads.items()}
 
     with replacing_folder(out) as folder:
         (folder / WEIGHTS).write_bytes(save(stored))
@@ -46,16 +57,6 @@ def export(run: Path, out: Path) -> float:
         sources = {WEIGHTS: folder / WEIGHTS} | {name: fetch(download) for name, download in downloads.items()}
         for name, model in trace(network, groups[0]).items():
             (folder / f"{name}.onnx").write_bytes(share_weights(model, sources).SerializeToString())
-        manifest = Manifest(
-            name=recipe.name,
-            input_size=network.input_size,
-            bank_capacity=network.bank_capacity,
-            includes_self=network.includes_self,
-            judges_presence=network.judges_presence,
-            licence=recipe.licence,
-            files={},
-            downloads=downloads,
-        )
         _write_manifest(folder, manifest)
         graphs = load_graphs(open_bundle(folder))
         masks = np.concatenate([values["mask"] for values in run_graphs(graphs, manifest, groups[0].numpy())])
@@ -75,21 +76,17 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 @torch.no_grad()
-def _masks(network: Network, pixels: Tensor) -> Tensor:
+def _masks(network: Network, manifest: Manifest, pixels: Tensor) -> Tensor:
     """A group's masks, each picture against the whole group, as `run_graphs` decodes it."""
     summaries, *features = Encoder(network)(pixels)
-    slots = torch.arange(network.bank_capacity)
-    valid = (slots < len(pixels)).float()[None]
-    bank = Bank(network)(summaries[slots % len(pixels)][None], valid)
-    weights = valid.repeat(len(pixels), 1)
-    if not network.includes_self:
-        weights = weights * (slots != torch.arange(len(pixels))[:, None])
+    bank = Bank(network)(*map(torch.from_numpy, pad_bank(list(summaries.numpy()), manifest).values()))
+    weights = torch.from_numpy(reference_weights(len(pixels), range(len(pixels)), manifest))
     mask: Tensor = Decoder(network, len(features))(*features, *bank, weights)[0]
     return mask
 
 
 @torch.no_grad()
-def _fold_batch_norms(network: Network, pixels: Tensor) -> None:
+def _fold_batch_norms(network: Network, manifest: Manifest, pixels: Tensor) -> None:
     """Move each batch norm's scale into its convolution, so PyTorch and ONNX can share the weights."""
     latest: list[tuple[nn.Conv2d, Tensor]] = []
     pairs: dict[nn.BatchNorm2d, nn.Conv2d] = {}
@@ -101,7 +98,7 @@ def _fold_batch_norms(network: Network, pixels: Tensor) -> None:
 
     watched = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.BatchNorm2d)]
     hooks = [module.register_forward_hook(watch) for module in watched]
-    _masks(network, pixels[:2])
+    _masks(network, manifest, pixels[:2])
     for hook in hooks:
         hook.remove()
     for norm, convolution in pairs.items():
