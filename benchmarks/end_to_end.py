@@ -15,13 +15,13 @@ import onnx
 import torch
 from timing import COMMAND, OUT, interleaved, process
 
-from cafcn_deploy.backends.host import processor_name, usable_cores
-from cafcn_deploy.backends.openvino import openvino
+from cafcn_deploy.backends.cpu.host import processor_name, usable_cores
+from cafcn_deploy.backends.cpu.openvino import openvino
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.build import probe_pixels
-from cafcn_deploy.engine.graphs import HEAVY_GRAPHS, inline_attention, load_graphs, tensor_types
-from cafcn_deploy.engine.int8 import Range, to_int8
-from cafcn_deploy.folders import find_photos
+from cafcn_deploy.graphs.int8 import Range, to_int8
+from cafcn_deploy.graphs.loading import HEAVY_GRAPHS, inline_attention, load_graphs, tensor_types
+from cafcn_deploy.inputs.folders import find_photos
 from cafcn_training.models.cafcn import Cafcn
 
 PAPER = "the paper's network alone, eager PyTorch FP32"

@@ -141,7 +141,7 @@ def main() -> None:
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no part is called {', '.join(sorted(unknown))}")
     sys.path[:0] = SOURCES
-    from cafcn_deploy.backends.gpu import NO_GPU, find_gpu
+    from cafcn_deploy.backends.cuda.gpu import NO_GPU, find_gpu
     from cafcn_deploy.doctor import describe_machine
 
     if not find_gpu():

@@ -13,9 +13,9 @@ import msgspec
 from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import Bundle, open_bundle
+from cafcn_deploy.bundle.manifest import ENGINE_FOLDER
 from cafcn_deploy.engine.lowering import lower
 from cafcn_deploy.engine.record import RECORD, Record, checksums, fingerprint
-from cafcn_deploy.manifest import ENGINE_FOLDER
 
 
 def write_model(bundle: Bundle, precision: str, folder: Path) -> None:

@@ -17,15 +17,15 @@ import numpy as np
 import torch
 
 from cafcn_deploy.backends.base import pad_bank, reference_weights
-from cafcn_deploy.backends.host import HostBackend, processor_name, usable_cores
-from cafcn_deploy.backends.openvino import openvino
+from cafcn_deploy.backends.cpu.host import HostBackend, processor_name, usable_cores
+from cafcn_deploy.backends.cpu.openvino import openvino
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.build import PROBE
 from cafcn_deploy.engine.cache import obtain_engine
-from cafcn_deploy.engine.graphs import inline_attention, load_graphs
 from cafcn_deploy.engine.record import Request
-from cafcn_deploy.folders import list_photos
-from cafcn_deploy.images import read_picture
+from cafcn_deploy.graphs.loading import inline_attention, load_graphs
+from cafcn_deploy.inputs.folders import list_photos
+from cafcn_deploy.inputs.photos import read_picture
 from cafcn_training.runs import load_network
 
 CORES = usable_cores()

@@ -17,9 +17,9 @@ import numpy as np
 from skimage import data
 
 from cafcn_deploy import Predictor
-from cafcn_deploy.folders import list_photos, list_subfolders
-from cafcn_deploy.images import read_full
-from cafcn_deploy.masks import read_mask
+from cafcn_deploy.inputs.folders import list_photos, list_subfolders
+from cafcn_deploy.inputs.masks import read_mask
+from cafcn_deploy.inputs.photos import read_full
 
 WIDTH, HEIGHT = 480, 360
 REFERENCES = 4

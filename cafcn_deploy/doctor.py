@@ -12,7 +12,7 @@ import msgspec
 
 from cafcn_deploy import __version__
 from cafcn_deploy.backends import RUNTIMES, obstacle, runtime
-from cafcn_deploy.backends.gpu import NO_GPU, find_gpu, kernel_obstacle
+from cafcn_deploy.backends.cuda.gpu import NO_GPU, find_gpu, kernel_obstacle
 from cafcn_deploy.engine.child import call_in_child
 from cafcn_deploy.errors import BackendError, install_hint
 from cafcn_deploy.files import cache_folder
@@ -91,7 +91,7 @@ def _examine(name: str) -> Finding:
 
 def _pycuda_failure() -> str | None:
     try:
-        from cafcn_deploy.backends.nvidia.pycuda_device import PycudaDevice
+        from cafcn_deploy.backends.cuda.pycuda_device import PycudaDevice
 
         device = PycudaDevice()
         with device.active():

@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING, TypeAlias, TypeVar
 import numpy as np
 from PIL.Image import Image
 
-from cafcn_deploy.backends.host import usable_cores
+from cafcn_deploy.backends.cpu.host import usable_cores
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.choices import BackendName, Precision
 from cafcn_deploy.engine.cache import obtain_engine
 from cafcn_deploy.engine.record import Request
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.folders import require_photos
-from cafcn_deploy.groups import Finish, Group, Pipeline
-from cafcn_deploy.inference import Bank, Inference
-from cafcn_deploy.references import reference_bank
+from cafcn_deploy.inference.groups import Finish, Group, Pipeline
+from cafcn_deploy.inference.model import Bank, Inference
+from cafcn_deploy.inference.references import reference_bank
+from cafcn_deploy.inputs.folders import require_photos
 from cafcn_deploy.results import Failure, Result
 from cafcn_deploy.types import Photo
 
 if TYPE_CHECKING:
-    from cafcn_deploy.streaming.frames import FrameResult, Step
-    from cafcn_deploy.streaming.pipeline import FinishFrame
+    from cafcn_deploy.inference.pipeline import FinishFrame
+    from cafcn_deploy.inputs.frames import Step
+    from cafcn_deploy.results import FrameResult
 
 T = TypeVar("T")
 Photos: TypeAlias = Iterable[Photo] | str | os.PathLike[str]
@@ -83,7 +84,7 @@ class Predictor:
         Each result comes before the next frame is asked for, unless `ahead` lets another thread read that many
         frames in advance, which keeps every core busy.
         """
-        from cafcn_deploy.streaming.frames import number_frames
+        from cafcn_deploy.inputs.frames import number_frames
 
         if isinstance(frames, str | bytes | os.PathLike) or not isinstance(frames, Iterable):
             raise InputError(f"give an iterable of frames, not {type(frames).__name__}")
@@ -107,7 +108,7 @@ class Predictor:
         self, steps: "Iterable[Step]", finish: "FinishFrame[T]", references: Bank | None, ahead: int
     ) -> Generator[T, None, None]:
         """Run a stream of any length in flat memory, calling `finish` on the worker threads."""
-        from cafcn_deploy.streaming.pipeline import Stream
+        from cafcn_deploy.inference.pipeline import Stream
 
         return Stream(self._pipeline, references, finish).run(steps, ahead)
 

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.inputs.frames import Stamp
 from cafcn_deploy.types import Array, Pixels
 
 
@@ -61,6 +62,14 @@ class Result:
             "area": round(self.area, 6),
             "box": self.box,
         }
+
+
+@dataclass(frozen=True, eq=False)
+class FrameResult(Result):
+    stamp: Stamp
+
+    def as_record(self) -> dict[str, object]:
+        return super().as_record() | self.stamp.as_record()
 
 
 @dataclass(frozen=True)

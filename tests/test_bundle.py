@@ -10,7 +10,7 @@ import pytest
 
 from cafcn_deploy import BundleError
 from cafcn_deploy.bundle import MODELS, open_bundle
-from cafcn_deploy.engine.graphs import load_graphs
+from cafcn_deploy.graphs.loading import load_graphs
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 import typer
 
 from cafcn_deploy.backends import RUNTIMES, installed
-from cafcn_deploy.backends.gpu import find_gpu
+from cafcn_deploy.backends.cuda.gpu import find_gpu
 from cafcn_deploy.cli.doctor import command
 from cafcn_deploy.doctor import KERNEL
 

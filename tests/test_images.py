@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cafcn_deploy import InputError
-from cafcn_deploy.images import read_full, read_picture, shrink
-from cafcn_deploy.masks import read_mask
+from cafcn_deploy.inputs.masks import read_mask
+from cafcn_deploy.inputs.photos import read_full, read_picture, shrink
 
 UNDO = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE", 6: "ROTATE_90", 7: "TRANSVERSE"}
 UNDO |= {8: "ROTATE_270"}

@@ -8,7 +8,7 @@ from PIL import Image
 from skimage import data
 
 from cafcn_deploy import InputError, Predictor
-from cafcn_deploy.refine import refine
+from cafcn_deploy.inference.refine import refine
 
 
 def iou(mask, truth):

@@ -13,7 +13,7 @@ from PIL import Image
 
 from cafcn_deploy.datasets import open_dataset
 from cafcn_deploy.evaluation.predictions import prediction_file
-from cafcn_deploy.images import read_picture
+from cafcn_deploy.inputs.photos import read_picture
 from cafcn_training.runs import load_network
 
 

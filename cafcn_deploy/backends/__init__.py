@@ -21,13 +21,13 @@ class _Entry(NamedTuple):
 
 
 RUNTIMES = {
-    "tensorrt": _Entry("cafcn_deploy.backends.tensorrt", ("tensorrt", "pycuda"), "tensorrt", for_gpus=True),
+    "tensorrt": _Entry("cafcn_deploy.backends.cuda.tensorrt", ("tensorrt", "pycuda"), "tensorrt", for_gpus=True),
     "tensorrt-rtx": _Entry(
-        "cafcn_deploy.backends.tensorrt_rtx", ("tensorrt_rtx_bindings", "pycuda"), "tensorrt-rtx", for_gpus=True
+        "cafcn_deploy.backends.cuda.tensorrt_rtx", ("tensorrt_rtx_bindings", "pycuda"), "tensorrt-rtx", for_gpus=True
     ),
-    "openvino": _Entry("cafcn_deploy.backends.openvino", ("openvino",)),
-    "onnxruntime": _Entry("cafcn_deploy.backends.onnxruntime", ("onnxruntime",)),
-    "torch": _Entry("cafcn_training.backend", ("torch", "timm"), "train", for_gpus=True, reads_onnx=False),
+    "openvino": _Entry("cafcn_deploy.backends.cpu.openvino", ("openvino",)),
+    "onnxruntime": _Entry("cafcn_deploy.backends.cpu.onnxruntime", ("onnxruntime",)),
+    "torch": _Entry("cafcn_training.torch_backend", ("torch", "timm"), "train", for_gpus=True, reads_onnx=False),
 }
 
 
@@ -56,6 +56,6 @@ def runtime(name: str) -> "Runtime":
 
 
 def _has_gpu() -> bool:
-    from cafcn_deploy.backends.gpu import find_gpu
+    from cafcn_deploy.backends.cuda.gpu import find_gpu
 
     return find_gpu() is not None

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from cafcn_deploy.bundle import Bundle
-from cafcn_deploy.manifest import Manifest
+from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.types import Array, Graph, Pixels
 
 if TYPE_CHECKING:

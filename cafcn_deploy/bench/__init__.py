@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from cafcn_deploy.backends import obstacle
-from cafcn_deploy.backends.host import processor_name, usable_cores
+from cafcn_deploy.backends.cpu.host import processor_name, usable_cores
 from cafcn_deploy.bench.figures import Figures, Order, Skipped
 from cafcn_deploy.bench.power import power_mode
 from cafcn_deploy.bundle import Bundle

@@ -16,18 +16,18 @@ import msgspec
 import numpy as np
 import psutil
 
-from cafcn_deploy.backends.device_runner import DeviceRunner
-from cafcn_deploy.backends.host import usable_cores
+from cafcn_deploy.backends.cpu.host import usable_cores
+from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
 from cafcn_deploy.bench.figures import Figures, Latency, Order, Throughput
 from cafcn_deploy.bench.power import Meter
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.build import PROBE
 from cafcn_deploy.engine.record import read_engine
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.folders import list_photos
-from cafcn_deploy.groups import Group, Pipeline
-from cafcn_deploy.images import read_full, read_picture
-from cafcn_deploy.inference import MEMBER_PRIOR, Inference
+from cafcn_deploy.inference.groups import Group, Pipeline
+from cafcn_deploy.inference.model import MEMBER_PRIOR, Inference
+from cafcn_deploy.inputs.folders import list_photos
+from cafcn_deploy.inputs.photos import read_full, read_picture
 from cafcn_deploy.outputs import render
 from cafcn_deploy.results import Failure, Result
 

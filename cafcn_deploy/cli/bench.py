@@ -32,7 +32,7 @@ def command(
     from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.engine.record import Request
     from cafcn_deploy.files import write_report
-    from cafcn_deploy.folders import PHOTO_SUFFIXES
+    from cafcn_deploy.inputs.folders import PHOTO_SUFFIXES
 
     for path in filter(None, (json_file, plot)):
         if not path.parent.is_dir():

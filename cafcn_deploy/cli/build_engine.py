@@ -27,10 +27,10 @@ def command(
     """Compile a model for this machine, check it against FP32, and make it the engine that `run` uses."""
     from cafcn_deploy.backends import obstacle
     from cafcn_deploy.bundle import check_replaceable, open_bundle
+    from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, MANIFEST
     from cafcn_deploy.engine.cache import build_engine
     from cafcn_deploy.engine.record import Request
     from cafcn_deploy.files import replacing_folder
-    from cafcn_deploy.manifest import ENGINE_FOLDER, MANIFEST
 
     bundle = open_bundle(model)
     if out is None and (bundle.folder / ENGINE_FOLDER).exists():

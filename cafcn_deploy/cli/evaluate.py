@@ -44,8 +44,8 @@ def command(
         if plots:
             from cafcn_deploy.evaluation.plots import PLOTS, draw
     from cafcn_deploy.bundle import open_bundle
+    from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, MANIFEST
     from cafcn_deploy.datasets import open_dataset
-    from cafcn_deploy.manifest import ENGINE_FOLDER, MANIFEST
     from cafcn_deploy.predictor import Predictor
 
     folders, models = predictions or [], model or ([] if predictions else ["edge"])

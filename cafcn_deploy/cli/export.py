@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Turn a training run into a bundle: ONNX graphs and a manifest, checked against PyTorch."""
     with needs_extra("train"):
-        from cafcn_training.export import export
+        from cafcn_training.export.bundle import export
 
     difference = export(run, out)
     size = sum(path.stat().st_size for path in out.iterdir())

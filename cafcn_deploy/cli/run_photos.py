@@ -10,8 +10,8 @@ from cafcn_deploy.cli.leaving import abandon
 from cafcn_deploy.cli.run_settings import RunSettings
 from cafcn_deploy.cli.terminal import NOTHING_RAN, SOME_FAILED, progress, say
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.folders import list_photos, list_subfolders, require_photos
-from cafcn_deploy.inference import Bank
+from cafcn_deploy.inference.model import Bank
+from cafcn_deploy.inputs.folders import list_photos, list_subfolders, require_photos
 from cafcn_deploy.outputs.ledger import OutputFolder, json_line
 from cafcn_deploy.outputs.photos import PhotoFolder, PhotoWriter, signature
 from cafcn_deploy.predictor import Predictor

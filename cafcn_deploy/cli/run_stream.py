@@ -10,14 +10,14 @@ from cafcn_deploy.cli.run_settings import RunSettings, StreamSettings
 from cafcn_deploy.cli.status_line import status_line
 from cafcn_deploy.cli.terminal import SOME_FAILED, say
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.folders import require_photos, spread
+from cafcn_deploy.inputs.feed import Feed
+from cafcn_deploy.inputs.folders import require_photos, spread
+from cafcn_deploy.inputs.sources import camera_source, video_source
+from cafcn_deploy.jobs.figures import Meter
 from cafcn_deploy.outputs.frames import FrameWriter
 from cafcn_deploy.outputs.ledger import OutputFolder, json_line
-from cafcn_deploy.outputs.preview import Preview
 from cafcn_deploy.predictor import Predictor
-from cafcn_deploy.streaming.feed import Feed
-from cafcn_deploy.streaming.figures import Meter
-from cafcn_deploy.streaming.sources import camera_source, video_source
+from cafcn_deploy.serve.preview import Preview
 
 _MOST_AHEAD = 16  # steps of a file, each of which holds its frames at full size
 

@@ -9,11 +9,11 @@ from cafcn_deploy.cli.run_photos import groups_in, what_decides, write_groups
 from cafcn_deploy.cli.run_settings import RunSettings
 from cafcn_deploy.cli.terminal import SOME_FAILED, say
 from cafcn_deploy.errors import OutputError
-from cafcn_deploy.folders import require_photos
+from cafcn_deploy.inputs.folders import require_photos
+from cafcn_deploy.inputs.watch import settled_folders
 from cafcn_deploy.outputs.ledger import OutputFolder
 from cafcn_deploy.outputs.photos import PhotoFolder, signature
 from cafcn_deploy.outputs.watched import WatchWriter
-from cafcn_deploy.streaming.watch import settled_folders
 
 
 def run_watch(root: Path, settle: float, settings: RunSettings, resume: bool) -> int:

@@ -19,8 +19,8 @@ def command(
 ) -> None:
     """Train or fine-tune a model, on a GPU if there is one."""
     with needs_extra("train"):
-        from cafcn_training.loop import has_gpu, train
         from cafcn_training.recipe import read_recipe
+        from cafcn_training.train.loop import has_gpu, train
 
     chosen = read_recipe(recipe, fine_tune=init is not None, on_cpu=not has_gpu())
     pictures = chosen.batches.groups * chosen.batches.group_size

@@ -5,7 +5,7 @@ from pathlib import Path
 from cafcn_deploy.datasets import coco, layouts, msrc
 from cafcn_deploy.datasets.sample import UNGROUPED, Dataset, Sample
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.folders import list_subfolders
+from cafcn_deploy.inputs.folders import list_subfolders
 
 __all__ = ["UNGROUPED", "Dataset", "Sample", "open_dataset"]
 

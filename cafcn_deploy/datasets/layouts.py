@@ -6,8 +6,8 @@ from pathlib import Path
 
 from cafcn_deploy.datasets.sample import UNGROUPED, Sample
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.folders import list_photos, list_subfolders, output_stems
-from cafcn_deploy.masks import read_mask
+from cafcn_deploy.inputs.folders import list_photos, list_subfolders, output_stems
+from cafcn_deploy.inputs.masks import read_mask
 
 _PHOTOS = ("images", "image", "img", "imgs", "img_bilinear_224")
 _MASKS = ("masks", "mask", "gt", "gts", "groundtruth", "ground_truth", "binary", "gt_bilinear_224")

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cafcn_deploy.datasets.sample import Sample
-from cafcn_deploy.folders import list_photos
-from cafcn_deploy.images import read_full
+from cafcn_deploy.inputs.folders import list_photos
+from cafcn_deploy.inputs.photos import read_full
 from cafcn_deploy.types import Array
 
 # Each row's class and its colours. Rows 1, 17 and 18 are grass, road and water, which are not objects.

@@ -11,6 +11,16 @@ UNGROUPED = "unrelated"
 
 
 @dataclass(frozen=True)
+class Instance:
+    """One labelled object in a photo."""
+
+    box: tuple[float, float, float, float]
+    """x, y, width and height in the upright photo."""
+    read_mask: Callable[[], Array] | None
+    """Gives upright booleans. None if the object has only its box."""
+
+
+@dataclass(frozen=True)
 class Sample:
     group: str
     stem: str
@@ -19,6 +29,8 @@ class Sample:
     """Gives upright booleans."""
     mask_file: Path | None = None
     """The file that the mask is read from."""
+    instances: tuple[Instance, ...] = ()
+    """The separate objects that the mask joins, in layouts that tell them apart."""
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from cafcn_deploy.engine.child import call_in_child
 from cafcn_deploy.engine.job import CALIBRATED, JOB, MASKS, OUTCOME, Job, Outcome
 from cafcn_deploy.engine.record import RECORD, Engine, Record, Request, checksums, fingerprint
 from cafcn_deploy.errors import BackendError, BundleError, InputError
-from cafcn_deploy.folders import find_photos, list_photos, spread
-from cafcn_deploy.images import read_picture
+from cafcn_deploy.inputs.folders import find_photos, list_photos, spread
+from cafcn_deploy.inputs.photos import read_picture
 from cafcn_deploy.types import Array, Pixels
 
 PROBE = Path(__file__).parent / "probe"
@@ -100,7 +100,7 @@ def probe_pixels(side: int) -> Pixels:
 def _suitable(bundle: Bundle, request: Request) -> list[Variant]:
     if request.attention != "plugin" and all(variant.attention == "native" for variant in candidates(request)):
         return candidates(request)
-    from cafcn_deploy.engine.attention import has_attention
+    from cafcn_deploy.graphs.attention import has_attention
 
     if has_attention(bundle):
         return candidates(request)

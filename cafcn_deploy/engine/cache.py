@@ -17,11 +17,11 @@ import msgspec
 
 from cafcn_deploy.backends import installed, obstacle
 from cafcn_deploy.bundle import Bundle
+from cafcn_deploy.bundle.manifest import ENGINE_FOLDER
 from cafcn_deploy.engine.job import CALIBRATED
 from cafcn_deploy.engine.record import Engine, Request, read_engine
 from cafcn_deploy.errors import BackendError, OutputError
 from cafcn_deploy.files import cache_folder, write_whole
-from cafcn_deploy.manifest import ENGINE_FOLDER
 
 if TYPE_CHECKING:
     from cafcn_deploy.engine.build import Trial

@@ -7,10 +7,10 @@ import numpy as np
 import onnx
 
 from cafcn_deploy.backends.base import pad_bank, reference_weights
-from cafcn_deploy.backends.onnxruntime import open_session, run_session
-from cafcn_deploy.engine.graphs import HEAVY_GRAPHS, Graphs, inline_attention
-from cafcn_deploy.engine.int8 import Range, Ranges, quantised_inputs
-from cafcn_deploy.manifest import Manifest
+from cafcn_deploy.backends.cpu.onnxruntime import open_session, run_session
+from cafcn_deploy.bundle.manifest import Manifest
+from cafcn_deploy.graphs.int8 import Range, Ranges, quantised_inputs
+from cafcn_deploy.graphs.loading import HEAVY_GRAPHS, Graphs, inline_attention
 from cafcn_deploy.types import Array, Graph, Pixels
 
 

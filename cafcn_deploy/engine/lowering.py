@@ -5,12 +5,12 @@ import msgspec
 from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import Bundle
-from cafcn_deploy.engine.attention import with_plugin
-from cafcn_deploy.engine.fp16 import to_fp16
-from cafcn_deploy.engine.graphs import HEAVY_GRAPHS, Graphs, inline_attention, load_graphs
-from cafcn_deploy.engine.int8 import Ranges, to_int8
-from cafcn_deploy.engine.rewrites import rewrite_exactly
-from cafcn_deploy.manifest import RANGES
+from cafcn_deploy.bundle.manifest import RANGES
+from cafcn_deploy.graphs.attention import with_plugin
+from cafcn_deploy.graphs.fp16 import to_fp16
+from cafcn_deploy.graphs.int8 import Ranges, to_int8
+from cafcn_deploy.graphs.loading import HEAVY_GRAPHS, Graphs, inline_attention, load_graphs
+from cafcn_deploy.graphs.rewrites import rewrite_exactly
 
 
 def lower(bundle: Bundle, variant: Variant, ranges: bytes | None = None) -> Graphs:

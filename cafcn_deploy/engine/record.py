@@ -10,8 +10,8 @@ from cafcn_deploy import __version__
 from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Backend, Variant
 from cafcn_deploy.bundle import Bundle
+from cafcn_deploy.bundle.manifest import FileName
 from cafcn_deploy.errors import BackendError
-from cafcn_deploy.manifest import FileName
 
 RECORD = "engine.json"
 

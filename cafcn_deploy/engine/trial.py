@@ -11,12 +11,12 @@ import numpy as np
 from cafcn_deploy.backends import RUNTIMES, runtime
 from cafcn_deploy.backends.base import Backend, Variant, pad_bank, reference_weights
 from cafcn_deploy.bundle import Bundle, open_bundle
+from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.engine.calibration import measure_ranges
-from cafcn_deploy.engine.graphs import load_graphs
 from cafcn_deploy.engine.job import CALIBRATED, JOB, MASKS, OUTCOME, Job, Outcome
 from cafcn_deploy.engine.lowering import lower
 from cafcn_deploy.errors import CafcnError
-from cafcn_deploy.manifest import Manifest
+from cafcn_deploy.graphs.loading import load_graphs
 from cafcn_deploy.types import Array, Pixels
 
 _TIMING_SECONDS = 0.25

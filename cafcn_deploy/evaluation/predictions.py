@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from cafcn_deploy.backends.host import usable_cores
+from cafcn_deploy.backends.cpu.host import usable_cores
 from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.evaluation.protocols import Sitting
 from cafcn_deploy.evaluation.scores import Scored, score
-from cafcn_deploy.groups import Group
-from cafcn_deploy.images import read_full
+from cafcn_deploy.inference.groups import Group
+from cafcn_deploy.inputs.photos import read_full
 from cafcn_deploy.predictor import Predictor
 from cafcn_deploy.results import Failure, Result
 

@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 
 from cafcn_deploy.datasets import UNGROUPED, Dataset, Sample
-from cafcn_deploy.folders import require_photos
+from cafcn_deploy.inputs.folders import require_photos
 
 _ICOSEG_SUBSET = 5
 

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cafcn_deploy.choices import SAVE_FOLDERS
-from cafcn_deploy.images import shrink
+from cafcn_deploy.inputs.feed import Feed
+from cafcn_deploy.inputs.frames import Frame
+from cafcn_deploy.inputs.photos import shrink
 from cafcn_deploy.outputs import render
 from cafcn_deploy.outputs.ledger import RESULTS, Lines, OutputFolder, json_line
 from cafcn_deploy.outputs.photos import output_path, picture_files
 from cafcn_deploy.outputs.video import OverlayVideo
-from cafcn_deploy.streaming.feed import Feed
-from cafcn_deploy.streaming.frames import Frame, FrameResult
+from cafcn_deploy.results import FrameResult
 from cafcn_deploy.types import Pixels
 
 OLDER_RESULTS = "results.1.jsonl"

@@ -15,7 +15,7 @@ import msgspec
 
 from cafcn_deploy.errors import OutputError
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.folders import RECORDS
+from cafcn_deploy.inputs.folders import RECORDS
 
 RESULTS = "results.jsonl"
 

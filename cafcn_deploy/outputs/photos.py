@@ -10,14 +10,14 @@ from typing import Any
 from cafcn_deploy.choices import SAVE_FOLDERS
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.folders import RECORDS, output_stems, spread
-from cafcn_deploy.groups import Group
-from cafcn_deploy.images import read_full, read_picture
-from cafcn_deploy.inference import Bank
+from cafcn_deploy.inference.groups import Group
+from cafcn_deploy.inference.model import Bank
+from cafcn_deploy.inference.refine import refine
+from cafcn_deploy.inputs.folders import RECORDS, output_stems, spread
+from cafcn_deploy.inputs.photos import read_full, read_picture
 from cafcn_deploy.outputs import render
 from cafcn_deploy.outputs.ledger import RESULTS, OutputFolder, json_line, read_lines
 from cafcn_deploy.predictor import Predictor
-from cafcn_deploy.refine import refine
 from cafcn_deploy.results import Failure, Result
 from cafcn_deploy.types import Pixels
 

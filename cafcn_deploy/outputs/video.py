@@ -6,8 +6,8 @@ import cv2
 
 from cafcn_deploy.choices import SAVE_FOLDERS
 from cafcn_deploy.errors import OutputError
+from cafcn_deploy.inputs.sources import opencv_path
 from cafcn_deploy.outputs.ledger import OutputFolder
-from cafcn_deploy.streaming.sources import opencv_path
 from cafcn_deploy.types import Pixels
 
 LIVE_SECONDS = 600

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cafcn_deploy.backends.device import BATCH, BATCH_SIZES, Port, Ports
-from cafcn_deploy.backends.device_runner import DeviceRunner
-from cafcn_deploy.backends.gpu import find_gpu, kernel_obstacle
+from cafcn_deploy.backends.cuda.device import BATCH, BATCH_SIZES, Port, Ports
+from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
+from cafcn_deploy.backends.cuda.gpu import find_gpu, kernel_obstacle
 from cafcn_deploy.errors import BackendError
 from cafcn_kernels.problem import Problem
 from cafcn_kernels.reference import coattention
@@ -38,11 +38,11 @@ def open_device(kind):
         pytest.skip(reason)
     if kind == "pycuda":
         pytest.importorskip("pycuda")
-        from cafcn_deploy.backends.nvidia.pycuda_device import PycudaDevice
+        from cafcn_deploy.backends.cuda.pycuda_device import PycudaDevice
 
         return PycudaDevice()
     pytest.importorskip("timm")
-    from cafcn_training.backend.devices import CudaDevice, HostDevice
+    from cafcn_training.torch_backend.devices import CudaDevice, HostDevice
 
     return HostDevice() if kind == "host" else CudaDevice()
 
@@ -97,7 +97,7 @@ class Attention:
             kernel = Kernel(Problem(P, references, P, D, D, half=False))
             handle = stream.handle if self.kind == "pycuda" else stream.cuda_stream
             return partial(kernel.launch, inputs, batches, out, handle)
-        from cafcn_training.backend.devices import bytes_at
+        from cafcn_training.torch_backend.devices import bytes_at
 
         def array(address, shape):
             return bytes_at(address, 4 * int(np.prod(shape)), on_gpu=False).numpy().view(np.float32).reshape(shape)
@@ -250,9 +250,9 @@ def test_shares_its_context_with_a_real_network(kind):
     from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.engine.build import probe_pixels
     from cafcn_deploy.engine.trial import probe_masks
-    from cafcn_training.backend.devices import CudaDevice
-    from cafcn_training.backend.programs import NetworkPrograms
     from cafcn_training.runs import load_network
+    from cafcn_training.torch_backend.devices import CudaDevice
+    from cafcn_training.torch_backend.programs import NetworkPrograms
 
     class OnForeignStream(NetworkPrograms):
         def prepare(self, graph, batch, addresses, stream):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from cafcn_deploy.backends.nvidia.qdq import qdq_faults
+from cafcn_deploy.backends.cuda.qdq import qdq_faults
 
 GOOD = {
     "step": np.float32(0.1),

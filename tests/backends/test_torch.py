@@ -12,16 +12,16 @@ import torch
 from torch import nn
 
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.backends.device_runner import DeviceRunner
-from cafcn_deploy.backends.gpu import kernel_obstacle
+from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
+from cafcn_deploy.backends.cuda.gpu import kernel_obstacle
 from cafcn_deploy.engine.build import probe_pixels
-from cafcn_training.backend.convolution import FusedConv, Tuner
-from cafcn_training.backend.devices import CudaDevice, HostDevice
-from cafcn_training.backend.fusion import fuse
-from cafcn_training.backend.programs import NetworkPrograms
 from cafcn_training.models import build_network
 from cafcn_training.models.coattention import coattention, computed_by
 from cafcn_training.recipe import CafcnSpec, EdgeSpec, IcnetSpec
+from cafcn_training.torch_backend.convolution import FusedConv, Tuner
+from cafcn_training.torch_backend.devices import CudaDevice, HostDevice
+from cafcn_training.torch_backend.fusion import fuse
+from cafcn_training.torch_backend.programs import NetworkPrograms
 
 SPECS = {"edge": EdgeSpec(), "cafcn": CafcnSpec(), "icnet": IcnetSpec(saliency=EdgeSpec())}
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")]

@@ -16,13 +16,13 @@ import pytest
 
 from cafcn_deploy.backends import installed, obstacle
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.backends.gpu import kernel_obstacle
+from cafcn_deploy.backends.cuda.gpu import kernel_obstacle
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine import build
 from cafcn_deploy.engine.cache import build_engine, obtain_engine
-from cafcn_deploy.engine.graphs import inline_attention, load_graphs
 from cafcn_deploy.engine.record import Request, checksums, read_engine
 from cafcn_deploy.errors import BackendError
+from cafcn_deploy.graphs.loading import inline_attention, load_graphs
 
 EDGE = open_bundle("edge")
 PLAIN = ("--backend", "onnxruntime", "--precision", "fp32")
@@ -202,7 +202,7 @@ def test_the_builder_imports_nothing_from_the_working_directory(home, tmp_path, 
 
 def test_auto_looks_for_a_gpu_without_importing_its_back_ends():
     script = (
-        "import sys; from cafcn_deploy.backends import installed; from cafcn_deploy.backends.gpu import find_gpu;"
+        "import sys; from cafcn_deploy.backends import installed; from cafcn_deploy.backends.cuda.gpu import find_gpu;"
         "assert find_gpu() or not {'torch', 'tensorrt', 'tensorrt-rtx'} & set(installed()); installed();"
         "assert not {'torch', 'pycuda', 'tensorrt', 'tensorrt_rtx_bindings'} & set(sys.modules)"
     )

@@ -5,11 +5,11 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.backends.onnxruntime import open_session, run_session
-from cafcn_deploy.backends.openvino import openvino
-from cafcn_deploy.engine.fp16 import to_fp16
-from cafcn_deploy.engine.int8 import Range, to_int8
-from cafcn_deploy.engine.rewrites import rewrite_exactly
+from cafcn_deploy.backends.cpu.onnxruntime import open_session, run_session
+from cafcn_deploy.backends.cpu.openvino import openvino
+from cafcn_deploy.graphs.fp16 import to_fp16
+from cafcn_deploy.graphs.int8 import Range, to_int8
+from cafcn_deploy.graphs.rewrites import rewrite_exactly
 
 REWRITTEN = {
     "deconvolution": ("ConvTranspose", (8, 6, 4, 4), (7, 5), {"strides": [2, 2], "pads": [1] * 4}),

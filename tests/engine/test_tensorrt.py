@@ -12,11 +12,11 @@ pytest.importorskip("tensorrt_rtx_bindings")
 
 from cafcn_deploy.backends import obstacle, runtime
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.backends.nvidia.qdq import qdq_faults
+from cafcn_deploy.backends.cuda.qdq import qdq_faults
 from cafcn_deploy.bundle import open_bundle
-from cafcn_deploy.engine.graphs import weights_of
 from cafcn_deploy.engine.lowering import lower
 from cafcn_deploy.errors import BackendError, BundleError
+from cafcn_deploy.graphs.loading import weights_of
 from cafcn_deploy.types import GRAPHS
 
 RTX = "tensorrt-rtx"

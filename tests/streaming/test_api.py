@@ -7,12 +7,12 @@ import pytest
 
 from cafcn_deploy import InputError, Predictor
 from cafcn_deploy.backends.base import Maps
-from cafcn_deploy.images import read_picture
-from cafcn_deploy.streaming import banks
-from cafcn_deploy.streaming.banks import SPACING, VIEW_LIFETIME, RollingBank
-from cafcn_deploy.streaming.frames import number_frames
-from cafcn_deploy.streaming.pipeline import Stream
-from cafcn_deploy.streaming.steady import prior_for_frames
+from cafcn_deploy.inference import banks
+from cafcn_deploy.inference.banks import SPACING, VIEW_LIFETIME, RollingBank
+from cafcn_deploy.inference.pipeline import Stream
+from cafcn_deploy.inference.steady import prior_for_frames
+from cafcn_deploy.inputs.frames import number_frames
+from cafcn_deploy.inputs.photos import read_picture
 
 
 def same(left, right):

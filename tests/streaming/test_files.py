@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from cafcn_deploy.streaming.feed import Feed
-from cafcn_deploy.streaming.sources import video_source
+from cafcn_deploy.inputs.feed import Feed
+from cafcn_deploy.inputs.sources import video_source
 
 pytestmark = pytest.mark.usefixtures("predictor")
 

@@ -5,9 +5,9 @@ from datetime import datetime
 
 import pytest
 
-from cafcn_deploy.streaming import sources
-from cafcn_deploy.streaming.feed import Feed
-from cafcn_deploy.streaming.sources import video_source
+from cafcn_deploy.inputs import sources
+from cafcn_deploy.inputs.feed import Feed
+from cafcn_deploy.inputs.sources import video_source
 
 TALKATIVE = {"OPENCV_FFMPEG_DEBUG": "1", "OPENCV_FFMPEG_LOGLEVEL": "56", "OPENCV_LOG_LEVEL": "VERBOSE"} | {
     "OPENCV_VIDEOIO_DEBUG": "1"

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from cafcn_deploy import InputError
-from cafcn_deploy.streaming import sources
-from cafcn_deploy.streaming.capture import FIRST_PAUSE, LONGEST_PAUSE, Capture
-from cafcn_deploy.streaming.sources import Source, camera_source, redact, video_source
+from cafcn_deploy.inputs import sources
+from cafcn_deploy.inputs.capture import FIRST_PAUSE, LONGEST_PAUSE, Capture
+from cafcn_deploy.inputs.sources import Source, camera_source, redact, video_source
 
 
 @pytest.mark.parametrize(

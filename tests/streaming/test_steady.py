@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 from cafcn_deploy import Result
-from cafcn_deploy.streaming.steady import LENIENT_PRIOR, Steadier, prior_for_frames
+from cafcn_deploy.inference.steady import LENIENT_PRIOR, Steadier, prior_for_frames
 
 SCENE = np.full((64, 64, 3), 90, np.uint8)
 FULL = np.full((32, 32), 255, np.uint8)

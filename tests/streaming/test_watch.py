@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from cafcn_deploy.streaming import watch
+from cafcn_deploy.inputs import watch
 
 SETTLE = ["--settle", "0.3"]
 

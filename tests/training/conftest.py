@@ -52,6 +52,6 @@ def pixels(cups):
     import numpy as np
     import torch
 
-    from cafcn_deploy.images import read_picture
+    from cafcn_deploy.inputs.photos import read_picture
 
     return torch.from_numpy(np.stack([read_picture(photo, 224).pixels for photo in sorted(cups.iterdir())[:3]]))

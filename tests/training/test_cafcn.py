@@ -8,8 +8,8 @@ from cafcn_deploy.datasets import open_dataset
 from cafcn_training.data.gist import GistGrouping, describe_scenes
 from cafcn_training.data.store import Store
 from cafcn_training.models.cafcn import Cafcn, weighted_entropy
-from cafcn_training.optimiser import make_optimiser, set_rate
 from cafcn_training.recipe import CafcnSpec, read_recipe
+from cafcn_training.train.optimiser import make_optimiser, set_rate
 
 
 @pytest.fixture(autouse=True)

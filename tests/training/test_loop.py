@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from cafcn_deploy import Predictor
 from cafcn_deploy.errors import InputError, OutputError
-from cafcn_deploy.images import read_picture
+from cafcn_deploy.inputs.photos import read_picture
 from cafcn_training import runs
-from cafcn_training.export import export
-from cafcn_training.loop import train
+from cafcn_training.export.bundle import export
+from cafcn_training.export.tracing import Bank, Decoder, Encoder
 from cafcn_training.recipe import read_recipe
-from cafcn_training.tracing import Bank, Decoder, Encoder
+from cafcn_training.train.loop import train
 
 
 def finish(recipe, dataset, run, **options):

@@ -11,14 +11,14 @@ from safetensors.torch import load_file, save_file
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.calibration import run_graphs
-from cafcn_deploy.engine.graphs import load_graphs
 from cafcn_deploy.engine.lowering import lower
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.graphs.loading import load_graphs
 from cafcn_training import runs
-from cafcn_training.export import export
-from cafcn_training.loop import train
+from cafcn_training.export.bundle import export
 from cafcn_training.models.vgg import Vgg16
 from cafcn_training.recipe import Batches, read_recipe
+from cafcn_training.train.loop import train
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from cafcn_deploy.bundle import SHIPPED, open_bundle
+from cafcn_deploy.bundle.manifest import RECIPE, WEIGHTS
 from cafcn_deploy.errors import BundleError, InputError
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.manifest import RECIPE, WEIGHTS
 from cafcn_training.models import Network, build_network
 from cafcn_training.models.icnet import Icnet
 from cafcn_training.recipe import EdgeSpec, IcnetSpec, NetworkSpec, Recipe

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cafcn_deploy.datasets import UNGROUPED, Sample
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.images import read_picture, shrink
+from cafcn_deploy.inputs.photos import read_picture, shrink
 from cafcn_deploy.types import Array
 
 _ENOUGH_GROUPS = 25

@@ -5,7 +5,7 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from cafcn_deploy.downloads import fetch
+from cafcn_deploy.bundle.downloads import fetch
 from cafcn_training.models.cafcn import Cafcn
 from cafcn_training.models.edge import Edge
 from cafcn_training.models.icnet import Icnet

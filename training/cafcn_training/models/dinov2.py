@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cafcn_deploy.manifest import Download
+from cafcn_deploy.bundle.manifest import Download
 
 PUBLISHED = Download(
     repository="facebook/dinov2-small",

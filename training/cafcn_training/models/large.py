@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cafcn_deploy.manifest import Download
+from cafcn_deploy.bundle.manifest import Download
 from cafcn_training.models import dinov2
 from cafcn_training.models.edge import pyramid
 from cafcn_training.models.layers import blocks, conv

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from cafcn_deploy.manifest import Download
+from cafcn_deploy.bundle.manifest import Download
 from cafcn_training.batch import Batch
 
 Tensors = tuple[Tensor, ...]

@@ -5,9 +5,9 @@ import os
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from cafcn_deploy.downloads import fetch
+from cafcn_deploy.bundle.downloads import fetch
+from cafcn_deploy.bundle.manifest import Download
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.manifest import Download
 
 PUBLISHED = Download(
     repository="timm/vgg16.tv_in1k",

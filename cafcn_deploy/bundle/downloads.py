@@ -1,0 +1,37 @@
+"""Fetches a pinned weights file once, or finds it in a folder on an offline device."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from cafcn_deploy.bundle.manifest import Download
+from cafcn_deploy.errors import BundleError
+
+FOLDER_VARIABLE = "CAFCN_BACKBONES"
+
+
+def fetch(download: Download) -> Path:
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        path = Path(folder, download.repository, download.file)
+        if not path.is_file():
+            raise BundleError(f"{path}: missing; copy it from https://huggingface.co/{download.repository}")
+    else:
+        path = _from_hub(download)
+    if hashlib.sha256(path.read_bytes()).hexdigest() != download.sha256:
+        raise BundleError(f"{path}: its checksum is not the pinned one; delete it and fetch it again")
+    return path
+
+
+def _from_hub(download: Download) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    cached = try_to_load_from_cache(download.repository, download.file)
+    try:
+        return Path(cached if isinstance(cached, str) else hf_hub_download(download.repository, download.file))
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
+        raise BundleError(
+            f"cannot download {download.file} from https://huggingface.co/{download.repository} "
+            f"({type(error).__name__}); without a network, copy it to DIR/{download.repository}/ "
+            f"and set {FOLDER_VARIABLE}=DIR"
+        ) from error

@@ -1,0 +1,1 @@
+"""From pictures to results: the model, references, groups and streams."""

@@ -1,0 +1,1 @@
+"""Reads photos, masks, folders, video and cameras."""

@@ -1,0 +1,1 @@
+"""Whole runs: a source, a Predictor and sinks. Nothing here prints."""

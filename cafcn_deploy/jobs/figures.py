@@ -1,0 +1,64 @@
+"""A stream's frame rate, latency and faults, for the status line and the preview."""
+
+import time
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+from cafcn_deploy.inputs.feed import Feed
+from cafcn_deploy.results import FrameResult
+
+_RECENT_FRAMES = 1000
+_RATE_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Figures:
+    frames: int
+    present: int
+    fps: float
+    p50_ms: float
+    p99_ms: float
+    dropped: int
+    reconnections: int
+    offline: list[str]
+
+    def __str__(self) -> str:
+        return (
+            f"{self.frames} frames, {self.fps:.1f} fps, latency p50 {self.p50_ms:.1f} ms, p99 {self.p99_ms:.1f} ms, "
+            f"{self.dropped} dropped" + "".join(f"; waiting for {label}" for label in self.offline)
+        )
+
+
+class Meter:
+    """One thread adds, and any may read."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._began = feed, time.perf_counter()
+        self._frames = self._present = 0
+        self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_FRAMES)
+
+    def add(self, result: FrameResult) -> None:
+        self._frames += 1
+        self._present += result.present
+        self._recent.append((time.perf_counter(), result.stamp.captured))
+
+    def read(self, whole_run: bool = False) -> Figures:
+        """The rate is that of the last few seconds, unless `whole_run`."""
+        finished, captured = np.array(self._recent.copy()).reshape(-1, 2).T
+        now = time.perf_counter()
+        since = max(now - _RATE_SECONDS, finished[0] if len(finished) == _RECENT_FRAMES else self._began)
+        fps = self._frames / (now - self._began) if whole_run else (finished > since).sum() / (now - since)
+        p50, p99 = np.percentile(1000 * (finished - captured), [50, 99]) if len(finished) else (0, 0)
+        captures = self._feed.captures
+        return Figures(
+            self._frames,
+            self._present,
+            float(fps),
+            float(p50),
+            float(p99),
+            self._feed.dropped,
+            sum(capture.reconnections for capture in captures),
+            [capture.source.label for capture in captures if not capture.connected],
+        )

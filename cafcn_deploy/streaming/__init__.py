@@ -1,1 +1,0 @@
-"""Video files, cameras and watched folders in; one result a frame out."""

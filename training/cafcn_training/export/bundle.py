@@ -1,0 +1,114 @@
+"""Turns a training run into a bundle, and checks the bundle against PyTorch."""
+
+import hashlib
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+from safetensors.torch import load_file, save
+from torch import Tensor, nn
+
+from cafcn_deploy.backends.base import pad_bank, reference_weights
+from cafcn_deploy.bundle import check_replaceable, open_bundle
+from cafcn_deploy.bundle.downloads import fetch
+from cafcn_deploy.bundle.manifest import MANIFEST, RANGES, RECIPE, WEIGHTS, Manifest
+from cafcn_deploy.engine.calibration import measure_ranges, run_graphs
+from cafcn_deploy.errors import BundleError
+from cafcn_deploy.files import replacing_folder
+from cafcn_deploy.graphs.loading import load_graphs
+from cafcn_training import runs
+from cafcn_training.export.shared_weights import share_weights
+from cafcn_training.export.tracing import Bank, Decoder, Encoder, trace
+from cafcn_training.models import Network
+
+_TOLERANCE = 1e-3
+_ROUNDING_TOLERANCE = 0.02  # a barely trained network, unsure everywhere, feels FP16 most
+
+
+def export(run: Path, out: Path) -> float:
+    """Write the bundle, and return the mean difference between its masks and PyTorch's."""
+    runs.read_state(run)
+    check_replaceable(out)
+    network, recipe = runs.load_network(run)
+    downloads = {f"{name}.safetensors": download for name, download in network.downloads.items()}
+    manifest = Manifest(
+        name=recipe.name,
+        input_size=network.input_size,
+        bank_capacity=network.bank_capacity,
+        includes_self=network.includes_self,
+        judges_presence=network.judges_presence,
+        licence=recipe.licence,
+        files={},
+        downloads=downloads,
+    )
+    groups = load_file(run / runs.CALIBRATION)["pixels"]
+    trained = _masks(network, manifest, groups[0])
+    _fold_batch_norms(network, manifest, groups[0])
+    stored = {k: (v.half() if v.is_floating_point() else v).contiguous() for k, v in network.stored_state().items()}
+    network.load_stored_state(stored)
+    expected = _masks(network, manifest, groups[0])
+    if not (rounding := (expected - trained).abs().mean().item()) <= _ROUNDING_TOLERANCE:
+        raise BundleError(f"{run}: storing its weights in FP16 changes the masks by {rounding:.4f}")
+
+    with replacing_folder(out) as folder:
+        (folder / WEIGHTS).write_bytes(save(stored))
+        (folder / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(recipe)))
+        sources = {WEIGHTS: folder / WEIGHTS} | {name: fetch(download) for name, download in downloads.items()}
+        for name, model in trace(network, groups[0]).items():
+            (folder / f"{name}.onnx").write_bytes(share_weights(model, sources).SerializeToString())
+        _write_manifest(folder, manifest)
+        graphs = load_graphs(open_bundle(folder))
+        masks = np.concatenate([values["mask"] for values in run_graphs(graphs, manifest, groups[0].numpy())])
+        difference = float(np.abs(masks - expected.numpy()).mean())
+        if not difference <= _TOLERANCE:
+            raise BundleError(f"{run}: the ONNX masks differ from PyTorch's by {difference:.4f}")
+        (folder / RANGES).write_bytes(msgspec.json.encode(measure_ranges(graphs, manifest, list(groups.numpy()))))
+        _write_manifest(folder, manifest)
+    return difference
+
+
+def _write_manifest(folder: Path, manifest: Manifest) -> None:
+    paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST)
+    files = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in paths}
+    encoded = msgspec.json.encode(msgspec.structs.replace(manifest, files=files))
+    (folder / MANIFEST).write_bytes(msgspec.json.format(encoded) + b"\n")
+
+
+@torch.no_grad()
+def _masks(network: Network, manifest: Manifest, pixels: Tensor) -> Tensor:
+    """A group's masks, each picture against the whole group, as `run_graphs` decodes it."""
+    summaries, *features = Encoder(network)(pixels)
+    bank = Bank(network)(*map(torch.from_numpy, pad_bank(list(summaries.numpy()), manifest).values()))
+    weights = torch.from_numpy(reference_weights(len(pixels), range(len(pixels)), manifest))
+    mask: Tensor = Decoder(network, len(features))(*features, *bank, weights)[0]
+    return mask
+
+
+@torch.no_grad()
+def _fold_batch_norms(network: Network, manifest: Manifest, pixels: Tensor) -> None:
+    """Move each batch norm's scale into its convolution, so PyTorch and ONNX can share the weights."""
+    latest: list[tuple[nn.Conv2d, Tensor]] = []
+    pairs: dict[nn.BatchNorm2d, nn.Conv2d] = {}
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, nn.BatchNorm2d) and latest and latest[0][1] is inputs[0]:
+            pairs[module] = latest[0][0]
+        latest[:] = [(module, output)] if isinstance(module, nn.Conv2d) else []
+
+    watched = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.BatchNorm2d)]
+    hooks = [module.register_forward_hook(watch) for module in watched]
+    _masks(network, manifest, pixels[:2])
+    for hook in hooks:
+        hook.remove()
+    for norm, convolution in pairs.items():
+        assert norm.running_var is not None and norm.running_mean is not None
+        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
+        # What is left of the norm scales by 1/√(1 + eps), which is lost in rounding to FP16.
+        convolution.weight.mul_(scale[:, None, None, None])
+        if convolution.bias is not None:
+            convolution.bias.mul_(scale)
+        norm.bias.sub_(norm.running_mean * scale)
+        norm.weight.fill_(1)
+        norm.running_mean.zero_()
+        norm.running_var.fill_(1)
