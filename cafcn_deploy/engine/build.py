@@ -68,6 +68,7 @@ def build(
     scratch: Path,
     report: Callable[[Trial], None],
     unchecked: Engine | None = None,
+    thorough: bool = True,
 ) -> Engine:
     """The engine is left in a subfolder of `scratch`. An `unchecked` one that passes is taken as it is."""
     variants = _suitable(bundle, request)
@@ -85,6 +86,8 @@ def build(
     for variant in variants:
         trials.append(reference if reference and variant == _REFERENCE else bench.attempt(variant))
         report(trials[-1])
+        if not thorough and not trials[-1].failure:
+            break
     passed = [trial.engine for trial in trials if trial.engine and not trial.failure]
     if not passed:
         raise BackendError("no engine passed: " + "; ".join(f"{trial.variant}: {trial.failure}" for trial in trials))

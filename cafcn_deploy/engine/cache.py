@@ -85,7 +85,7 @@ def _build(
     home: Path,
     photos: Path | None = None,
     stale: Engine | None = None,
-    report: Callable[["Trial"], None] = lambda trial: None,
+    report: Callable[["Trial"], None] | None = None,
 ) -> Engine:
     from cafcn_deploy.engine.build import Calibration, build
 
@@ -94,7 +94,9 @@ def _build(
     scratch = home / f"building-{os.urandom(4).hex()}"  # never a killed build's, whose child may still be ending
     try:
         scratch.mkdir()
-        built = build(bundle, request, calibration, scratch, report, unchecked)
+        built = build(
+            bundle, request, calibration, scratch, report or (lambda trial: None), unchecked, thorough=bool(report)
+        )
         # A name of its own, so that a process that is loading the last engine is not disturbed.
         folder = Path(tempfile.mkdtemp(dir=home, prefix=f"{built.folder.parent.name}-"))
         folder.chmod(built.folder.stat().st_mode)

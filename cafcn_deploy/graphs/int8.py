@@ -11,6 +11,8 @@ from cafcn_deploy.graphs.loading import attribute, rebuilt, weights_of
 from cafcn_deploy.types import Array
 
 _FEWEST_WEIGHTS = 512  # smaller layers are logits and cues: cheap, and the first to suffer
+# Without VNNI, x86 adds each pair of products in 16 bits, and 2 × 255 × 127 does not fit.
+_CPU_WEIGHT_LIMIT = 63
 _SMOOTHING = 0.6  # how much of the channels' unevenness moves from the activations into the weights
 
 
@@ -140,7 +142,9 @@ class _Quantiser:
         name, axis = node.input[1], _weight_axes(node)[1]
         weight = self.weights.pop(name)
         peaks = np.abs(np.moveaxis(weight, axis, 0)).reshape(weight.shape[axis], -1).max(1)
-        scale = np.maximum(peaks / 127, 1e-7).astype(np.float32)
+        depthwise = weight.ndim == 4 and weight.shape[1] == 1 and attribute(node, "group", 1) > 1  # summed in 32 bits
+        limit = _CPU_WEIGHT_LIMIT if self.unsigned and not depthwise else 127
+        scale = np.maximum(peaks / limit, 1e-7).astype(np.float32)
         stored = {
             f"{name}/int8": np.rint(weight / _along(scale, axis, weight.ndim)).astype(np.int8),
             f"{name}/scale": scale,

@@ -24,7 +24,7 @@ def fingerprint() -> str:
 
 
 def variants() -> list[Variant]:
-    return [Variant("onnxruntime", precision) for precision in ("fp32", "fp16", "int8")]
+    return [Variant("onnxruntime", precision) for precision in ("int8", "fp32", "fp16")]
 
 
 def build(graphs: dict[Graph, "ModelProto"], variant: Variant, bundle: Bundle, folder: Path) -> None:

@@ -48,7 +48,7 @@ def fingerprint() -> str:
 
 def variants() -> list[Variant]:
     """Without the instructions for a precision, OpenVINO would run FP32 under its name."""
-    return [Variant("openvino", name) for name in ("fp32", "bf16", "fp16", "int8") if _has(name)]
+    return [Variant("openvino", name) for name in ("int8", "bf16", "fp16", "fp32") if _has(name)]
 
 
 def build(graphs: dict[Graph, "ModelProto"], variant: Variant, bundle: Bundle, folder: Path) -> None:
