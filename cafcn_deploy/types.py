@@ -9,8 +9,8 @@ from PIL.Image import Image
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Pixels: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
-Photo: TypeAlias = str | PathLike[str] | Image | Pixels
-"""A file, a Pillow image, or a uint8 array of shape (height, width, 3) in RGB order."""
+Photo: TypeAlias = str | PathLike[str] | bytes | Image | Pixels
+"""A file, a file's bytes, a Pillow image, or a uint8 array of shape (height, width, 3) in RGB order."""
 
 Graph = Literal["encoder", "bank", "decoder"]
 GRAPHS: tuple[Graph, ...] = ("encoder", "bank", "decoder")
@@ -23,3 +23,5 @@ class Picture:
     pixels: Pixels
     size: tuple[int, int]
     """The photo's own upright width and height."""
+    alpha: Pixels | None = None
+    """Stretched like `pixels`, which are grey where it is 0. None if the photo is opaque."""

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from natsort import natsorted
@@ -54,17 +54,46 @@ def require_photos(folder: Path) -> list[Path]:
     raise InputError(f"{folder}: no photos here{hint}")
 
 
+def reference_photos(path: Path) -> list[Path]:
+    """What `--reference` names: one photo, or a folder's."""
+    return [path] if path.is_file() else require_photos(path)
+
+
+def find_focus(photo: Path) -> Path | None:
+    """The photo's `<name>.mask.png` or `<stem>.mask.png`, in any letter case."""
+    if not photo.is_file():
+        return None
+    names = sorted(entry.name for entry in _visible(photo.parent) if entry.name.lower().endswith(FOCUS_SUFFIX))
+    masks = {name[: -len(FOCUS_SUFFIX)]: photo.parent / name for name in names}
+    return masks.get(photo.name) or masks.get(photo.stem)
+
+
 def list_subfolders(folder: Path) -> list[Path]:
     """The subfolders that may hold inputs: not hidden, not an archiver's, and not our outputs."""
-    names = [entry.name for entry in _visible(folder) if entry.is_dir() and entry.name != "__MACOSX"]
+    names = [entry.name for entry in _visible(folder) if _is_folder(entry) and entry.name != "__MACOSX"]
     ours = {path.name for path in (folder / RECORDS).glob("*")}
     return [folder / name for name in natsorted(sorted(names)) if name not in ours]
 
 
+def walk_folders(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """A folder and all its subfolders. Links are followed, except those that lead back up."""
+    yield folder
+    above = (*above, folder.resolve())
+    for subfolder in list_subfolders(folder):
+        target = subfolder.resolve()
+        if not any(parent.is_relative_to(target) for parent in above):
+            yield from walk_folders(subfolder, above)
+
+
 def find_photos(folder: Path) -> list[Path]:
     """The photos in a folder and in all its subfolders."""
-    below = [sub for sub in list_subfolders(folder) if not folder.resolve().is_relative_to(sub.resolve())]
-    return list_photos(folder) + [photo for sub in below for photo in find_photos(sub)]
+    return [photo for each in walk_folders(folder) for photo in list_photos(each)]
+
+
+def find_groups(root: Path) -> dict[str, list[Path]]:
+    """The photos of every subfolder that has any, at any depth, by its path from `root`: `cups`, `shoes/red`."""
+    groups = {each.relative_to(root).as_posix(): list_photos(each) for each in walk_folders(root) if each != root}
+    return {name: photos for name, photos in groups.items() if photos}
 
 
 def output_stems(photos: Sequence[Path]) -> list[str]:
@@ -80,7 +109,16 @@ def output_stems(photos: Sequence[Path]) -> list[str]:
 
 def _may_be_photo(entry: os.DirEntry[str]) -> bool:
     """A broken link counts, so that it is reported. A pipe does not, since reading it would never end."""
-    return entry.is_file() or (entry.is_symlink() and not Path(entry).exists())
+    if entry.is_symlink():
+        return os.path.isfile(entry) or not os.path.exists(entry)  # noqa: PTH110, PTH113 (these never raise)
+    return entry.is_file()
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
 
 
 def _visible(folder: Path) -> list[os.DirEntry[str]]:

@@ -1,26 +1,42 @@
 """The one photo reader and resizer, shared by training, calibration, evaluation and `run`."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 
 import cv2
 import numpy as np
-import pillow_heif
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps
 
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.types import Photo, Picture, Pixels
+from cafcn_deploy.inputs.colour import as_rgb, profile_of, to_srgb
+from cafcn_deploy.inputs.decoders import open_image
+from cafcn_deploy.types import Array, Photo, Picture, Pixels
 
-MAX_PIXELS = 256_000_000
-# Only these decoders see a file: Pillow would otherwise hand PostScript named .jpg to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "HEIF", "WEBP", "AVIF", "TIFF", "BMP", "GIF", "PPM")
+BACKDROP = 128
+"""The grey that shows through where a photo is transparent."""
 _ORIENTATION = ExifTags.Base.Orientation
+_SIDEWAYS = (5, 6, 7, 8)
+_THIN = 8  # the ratio of sides beyond which a picture is resized one axis at a time
 
-pillow_heif.register_heif_opener()
-if Image.MAX_IMAGE_PIXELS is not None:  # Pillow's own limit refuses a phone's 200 MP
-    Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+
+@dataclass(frozen=True, eq=False)
+class Layers:
+    """A photo at its own size, upright, with what a cut-out needs to look the same."""
+
+    colours: Pixels
+    """RGB in the photo's own colour space, with transparency not applied."""
+    alpha: Pixels | None = None
+    """None if the photo is opaque."""
+    profile: bytes | None = None
+    """The ICC profile of `colours`, or None for sRGB."""
+
+    @cached_property
+    def visible(self) -> Pixels:
+        """`colours` as a viewer shows them, on grey."""
+        return _on_backdrop(self.colours, self.alpha)
 
 
 def read_picture(photo: Photo, side: int) -> Picture:
@@ -31,64 +47,56 @@ def read_picture(photo: Photo, side: int) -> Picture:
         width, height = image.size
         # A draft changes the image in place, which a caller's own image must be spared.
         draft = None if image is photo else image.draft("RGB", (side, side))
-        image.load()
+        rgb, alpha, profile = _decode(image, photo)
         orientation = image.getexif().get(_ORIENTATION, 1)
-        extent = draft[1][2:] if draft else image.size
-        rgb = _as_rgb(image)
-        if (factor := min(image.size) // (2 * side)) > 1:
+        extent = draft[1][2:] if draft else rgb.size
+        if alpha is not None:  # before any averaging, which would mix hidden pixels in
+            rgb = Image.fromarray(_on_backdrop(np.asarray(rgb), alpha))
+            alpha = _upright(shrink(alpha, side), orientation)
+        if (factor := min(rgb.size) // (2 * side)) > 1:
             rgb, extent = rgb.reduce(factor), (extent[0] / factor, extent[1] / factor)
-        pixels = shrink(np.asarray(rgb), side, extent)
-    size = (height, width) if orientation in (5, 6, 7, 8) else (width, height)
-    return Picture(_upright(pixels, orientation), size)
+        pixels = to_srgb(shrink(np.asarray(rgb), side, extent), profile)
+    size = (height, width) if orientation in _SIDEWAYS else (width, height)
+    return Picture(_upright(pixels, orientation), size, alpha)
+
+
+def read_layers(photo: Photo) -> Layers:
+    """Read a photo at its own size, keeping its transparency and its colour space."""
+    if isinstance(photo, np.ndarray):
+        return Layers(_checked(photo))
+    with open_image(photo) as image:
+        rgb, alpha, profile = _decode(image, photo)
+        orientation = image.getexif().get(_ORIENTATION, 1)
+        upright_alpha = None if alpha is None else _upright(alpha, orientation)
+        return Layers(_upright(np.asarray(rgb), orientation), upright_alpha, profile)
 
 
 def read_full(photo: Photo) -> Pixels:
-    """Read a photo as upright RGB at its own size."""
+    """Read a photo as upright sRGB at its own size, on grey where it is transparent."""
+    layers = read_layers(photo)
+    return to_srgb(layers.visible, layers.profile)
+
+
+def read_alpha(photo: Photo) -> Pixels | None:
+    """A photo's upright alpha, or None if it is opaque. A format without alpha is not decoded."""
     if isinstance(photo, np.ndarray):
-        return _checked(photo)
+        return None
     with open_image(photo) as image:
-        image.load()
-        return _upright(np.asarray(_as_rgb(image)), image.getexif().get(_ORIENTATION, 1))
+        if not image.has_transparency_data:
+            return None
+    return read_layers(photo).alpha
 
 
 def shrink(pixels: Pixels, side: int, extent: tuple[float, float] | None = None) -> Pixels:
     """Stretch to a square by averaging. `extent` is the true size, if the last pixels are partial."""
     width, height = extent or (pixels.shape[1], pixels.shape[0])
+    if max(width, height) > max(_THIN * min(width, height), 2 * side):  # the square below would dwarf the photo
+        smaller = min(pixels.shape[1], side), min(pixels.shape[0], side)
+        return np.asarray(cv2.resize(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA), (side, side)), np.uint8)
     # Bilinear sampling holds up to 2×, and averaging whole blocks is far quicker than a general filter.
-    blocks = max(1, int(np.ceil(max(width, height) / (2 * side))))
-    span = side * blocks
+    span = side * math.ceil(max(width, height) / (2 * side))
     sampled = cv2.resize(pixels, None, fx=span / width, fy=span / height)[:span, :span]
     return np.asarray(cv2.resize(sampled, (side, side), interpolation=cv2.INTER_AREA), np.uint8)
-
-
-@contextmanager
-def open_image(photo: Photo) -> Iterator[Image.Image]:
-    """Open a photo undecoded. Whatever then goes wrong with it becomes an `InputError` that names it."""
-    try:
-        if isinstance(photo, Image.Image):
-            yield _within_limit(photo)
-        elif not isinstance(photo, str | PathLike):
-            raise InputError(f"a photo is a path, a Pillow image or an array, not {type(photo).__name__}")
-        else:
-            # Given a path, Pillow maps the file and misreads rotated grey TIFFs.
-            with Path(photo).open("rb") as file, Image.open(file, formats=_FORMATS) as image:
-                yield _within_limit(image)
-    except InputError:
-        raise
-    except UnidentifiedImageError as error:
-        raise InputError(f"{photo}: not a photo in a known format") from error
-    except Image.DecompressionBombError as error:
-        raise InputError(f"{photo}: over the limit of {MAX_PIXELS // 10**6} MP") from error
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
-        raise InputError(f"{photo}: {getattr(error, 'strerror', None) or str(error).strip()}") from error
-
-
-def _within_limit(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise Image.DecompressionBombError
-    if not image.width * image.height:
-        raise ValueError("it has no pixels")
-    return image
 
 
 def _checked(array: Pixels) -> Pixels:
@@ -99,14 +107,53 @@ def _checked(array: Pixels) -> Pixels:
     return array
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
+def _decode(image: Image.Image, photo: Photo) -> tuple[Image.Image, Pixels | None, bytes | None]:
+    """The RGB image, its alpha unless it is opaque, and its profile unless it is sRGB."""
+    deep_colour = image is not photo and _has_deep_colour(image)
+    image.load()
+    profile, alpha = profile_of(image), None
     if image.mode in ("I", "F") and image.format != "PPM":
         raise ValueError("32-bit pixels have no fixed white level; save the photo with 8 or 16 bits")
     if image.mode.startswith("I"):  # converting 16-bit grey would clip it to white
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P":  # the direct conversion warns about palettes with transparency
-        image = image.convert("RGBA")
-    return image if image.mode == "RGB" else image.convert("RGB")
+        values = np.asarray(image)
+        if "transparency" in image.info:
+            alpha = (values != image.info["transparency"]) * np.uint8(255)
+        image = Image.fromarray(_eight_bits(values))
+    elif image.has_transparency_data:
+        image = image if image.mode in ("RGBA", "LA") else image.convert("RGBA")
+        alpha = np.asarray(image.getchannel("A"))
+    if deep_colour and np.asarray(image)[..., :3].max() < 64:
+        image = _with_low_bits(photo) or image
+    rgb, profile = as_rgb(image, profile)
+    return rgb, None if alpha is None or alpha.min() == 255 else alpha, profile
+
+
+def _has_deep_colour(image: Image.Image) -> bool:
+    """Whether the undecoded file has 16 bits a colour, of which Pillow keeps the upper eight."""
+    return image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA") and ";16" in str(vars(image)["tile"][:1])
+
+
+def _with_low_bits(photo: Photo) -> Image.Image | None:
+    data = Path(photo).read_bytes() if isinstance(photo, str | PathLike) else photo
+    assert isinstance(data, bytes)
+    values = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    return None if values is None else Image.fromarray(_eight_bits(values[..., 2::-1]))
+
+
+def _eight_bits(values: Array) -> Pixels:
+    """Industrial cameras put 10, 12 or 14 bits into 16 unscaled, and the file does not say so."""
+    bits = max(8, 2 * math.ceil(int(values.max()).bit_length() / 2))
+    if bits < 16 and not (values % 257).any():  # a dark picture that was widened from 8 bits
+        bits = 16
+    return np.asarray(values >> (bits - 8), np.uint8)
+
+
+def _on_backdrop(colours: Pixels, alpha: Pixels | None) -> Pixels:
+    if alpha is None:
+        return colours
+    backdrop = Image.new("RGB", alpha.shape[::-1], (BACKDROP,) * 3)
+    backdrop.paste(Image.fromarray(colours), mask=Image.fromarray(alpha))
+    return np.asarray(backdrop)
 
 
 def _upright(pixels: Pixels, orientation: int) -> Pixels:

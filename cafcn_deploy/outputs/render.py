@@ -1,17 +1,19 @@
 """Pictures made from a photo and its result. Colour is RGB until it is encoded."""
 
+import io
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
+from PIL import Image
 
-from cafcn_deploy.errors import OutputError
-from cafcn_deploy.outputs.png import encode_grey
+from cafcn_deploy.outputs.png import encode_png
 from cafcn_deploy.types import Array, Pixels
 
 TILE = 192
 _TINT = (0, 255, 140)
 _COLUMNS = 8
+_LONGEST_JPEG = 65_500
 
 
 def overlay(photo: Pixels, mask: Pixels) -> Pixels:
@@ -25,8 +27,9 @@ def overlay(photo: Pixels, mask: Pixels) -> Pixels:
     return np.asarray(blend, np.uint8)
 
 
-def cutout(photo: Pixels, alpha: Pixels) -> Pixels:
-    """RGBA. What is transparent is also blanked, so that the file does not carry the background."""
+def cutout(photo: Pixels, mask: Pixels, own_alpha: Pixels | None = None) -> Pixels:
+    """RGBA, never more opaque than the photo. What is transparent is blanked, so the file does not carry it."""
+    alpha = mask if own_alpha is None else np.minimum(mask, own_alpha)
     rgba = cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA)
     rgba[..., 3] = alpha
     return np.asarray(cv2.bitwise_and(rgba, rgba, mask=alpha), np.uint8)
@@ -56,12 +59,11 @@ def contact_sheet(tiles: Sequence[Pixels]) -> Pixels:
     return np.vstack([np.hstack(cells[start : start + columns]) for start in range(0, len(cells), columns)])
 
 
-def encode(picture: Pixels, suffix: str) -> bytes:
-    """A PNG or JPEG file's bytes. A mask is always PNG."""
-    if picture.ndim == 2:
-        return encode_grey(picture)
-    picture = np.asarray(cv2.cvtColor(picture, cv2.COLOR_RGB2BGR if picture.shape[2] == 3 else cv2.COLOR_RGBA2BGRA))
-    done, data = cv2.imencode(suffix, picture, [cv2.IMWRITE_JPEG_QUALITY, 90] if suffix == ".jpg" else [])
-    if not done:
-        raise OutputError(f"a {picture.shape[1]}×{picture.shape[0]} picture does not fit in a {suffix} file")
-    return data.tobytes()
+def encode(picture: Pixels, suffix: str, profile: bytes | None = None) -> bytes:
+    """A PNG or JPEG file's bytes, with the picture's ICC profile. A mask is always PNG."""
+    if picture.ndim == 2 or suffix == ".png":
+        return encode_png(picture, profile)
+    image, file = Image.fromarray(picture), io.BytesIO()
+    image.thumbnail((_LONGEST_JPEG, _LONGEST_JPEG))
+    image.save(file, "JPEG", quality=90, icc_profile=profile)
+    return file.getvalue()

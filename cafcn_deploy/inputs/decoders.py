@@ -1,0 +1,87 @@
+"""Opens an image file with Pillow, without changing Pillow's limit or formats for the host program."""
+
+import io
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from os import PathLike, fspath
+from pathlib import Path
+from typing import IO
+
+from PIL import ExifTags, Image
+
+from cafcn_deploy.errors import InputError
+from cafcn_deploy.types import Photo
+
+MAX_PIXELS = 256_000_000
+# Only these decoders see a file: Pillow would otherwise hand PostScript named .jpg to Ghostscript.
+_PLUGINS = ("Jpeg", "Png", "WebP", "Avif", "Tiff", "Bmp", "Gif", "Ppm")
+_OTHER_FORMAT = (SyntaxError, IndexError, TypeError, struct.error)  # how a plugin declines a file
+
+
+@contextmanager
+def open_image(photo: Photo) -> Iterator[Image.Image]:
+    """Open a photo undecoded. Whatever then goes wrong with it becomes an `InputError` that names it."""
+    try:
+        if isinstance(photo, Image.Image):
+            yield _within_limit(photo)
+        elif isinstance(photo, bytes | str | PathLike):
+            # Given a path, Pillow maps the file and misreads rotated grey TIFFs.
+            file = io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).open("rb")  # noqa: SIM115
+            with file, _identify(file) as image:
+                yield _allocated(_within_limit(image))
+        else:
+            raise InputError(f"a photo is a path, bytes, a Pillow image or an array, not {type(photo).__name__}")
+    except InputError:
+        raise
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+        raise InputError(f"{_label(photo)}: {getattr(error, 'strerror', None) or str(error).strip()}") from error
+
+
+def _label(photo: Photo) -> str:
+    if isinstance(photo, bytes):
+        return f"a photo of {len(photo)} bytes"
+    return fspath(photo) if isinstance(photo, str | PathLike) else "a Pillow image"
+
+
+def _identify(file: IO[bytes]) -> Image.Image:
+    """`Image.open`, less its pixel limit, which is global and refuses a phone's 200 MP."""
+    prefix = file.read(16)
+    for plugin in _PLUGINS:
+        import_module(f"PIL.{plugin}ImagePlugin")
+        factory, accepts = Image.OPEN[plugin.upper()]
+        if accepts and accepts(prefix):
+            file.seek(0)
+            try:
+                return factory(file, "")
+            except _OTHER_FORMAT:
+                continue
+    if prefix[4:8] == b"ftyp":
+        from pillow_heif import HeifImageFile
+
+        file.seek(0)
+        try:
+            heif: Image.Image = HeifImageFile(file)
+        except _OTHER_FORMAT:
+            pass
+        else:
+            return heif
+    raise ValueError("not a photo in a known format")
+
+
+def _within_limit(image: Image.Image) -> Image.Image:
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"over the limit of {MAX_PIXELS // 10**6} MP")
+    if not image.width * image.height:
+        raise ValueError("it has no pixels")
+    return image
+
+
+def _allocated(image: Image.Image) -> Image.Image:
+    """The TIFF decoder applies Pillow's limit again, unless the image already has its memory."""
+    if image.format == "TIFF" and image.width * image.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
+        tags = image.getexif()
+        stored = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
+        image.im = Image.new(image.mode, stored, None).im
+    return image
