@@ -6,15 +6,50 @@ from typing import TYPE_CHECKING
 from cafcn_deploy.errors import BackendError, BundleError, CafcnError, InputError, OutputError
 
 if TYPE_CHECKING:
+    from cafcn_deploy.inference.references import Reference, References
+    from cafcn_deploy.inference.session import Session
+    from cafcn_deploy.inputs.frames import Stamp
     from cafcn_deploy.predictor import Predictor
-    from cafcn_deploy.results import Result
+    from cafcn_deploy.results import Failure, FrameResult, Instance, Result
+    from cafcn_deploy.types import Box, Photo
 
 __version__ = "0.1.0"
-__all__ = ["BackendError", "BundleError", "CafcnError", "InputError", "OutputError", "Predictor", "Result"]
+__all__ = [
+    "BackendError",
+    "Box",
+    "BundleError",
+    "CafcnError",
+    "Failure",
+    "FrameResult",
+    "InputError",
+    "Instance",
+    "OutputError",
+    "Photo",
+    "Predictor",
+    "Reference",
+    "References",
+    "Result",
+    "Session",
+    "Stamp",
+]
+
+# Imported on first use, so that `--help` loads neither NumPy nor a runtime.
+_LAZY = {
+    "inference.references": ("Reference", "References"),
+    "inference.session": ("Session",),
+    "inputs.frames": ("Stamp",),
+    "predictor": ("Predictor",),
+    "results": ("Failure", "FrameResult", "Instance", "Result"),
+    "types": ("Box", "Photo"),
+}
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that `--help` loads neither NumPy nor a runtime.
-    if name in ("Predictor", "Result"):
-        return getattr(import_module("cafcn_deploy.predictor"), name)
+    for module, names in _LAZY.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

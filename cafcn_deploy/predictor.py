@@ -1,10 +1,10 @@
-"""The public way in from Python. The command line is a thin layer over it."""
+"""The public way in from Python. The jobs and the commands are built on it."""
 
 import os
-from collections.abc import Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
 import numpy as np
 from PIL.Image import Image
@@ -15,30 +15,36 @@ from cafcn_deploy.choices import BackendName, Precision
 from cafcn_deploy.engine.cache import obtain_engine
 from cafcn_deploy.engine.record import Request
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.inference.groups import Finish, Group, Pipeline
-from cafcn_deploy.inference.model import Bank, Inference
-from cafcn_deploy.inference.references import reference_bank
+from cafcn_deploy.inference.groups import Finish, Group, GroupRunner, Prediction
+from cafcn_deploy.inference.model import Model
+from cafcn_deploy.inference.pool import WorkerPool
+from cafcn_deploy.inference.presence import Postprocessor
+from cafcn_deploy.inference.references import FrameSearch, Reference, References, encode_references
 from cafcn_deploy.inputs.folders import require_photos
-from cafcn_deploy.results import Failure, Result
+from cafcn_deploy.inputs.frames import as_photo, make_step, snapshot
+from cafcn_deploy.results import Failure, FrameResult, Result
 from cafcn_deploy.types import Photo
 
 if TYPE_CHECKING:
-    from cafcn_deploy.inference.pipeline import FinishFrame
-    from cafcn_deploy.inputs.frames import Step
-    from cafcn_deploy.results import FrameResult
+    from cafcn_deploy.inference.session import Session
 
 T = TypeVar("T")
-Photos: TypeAlias = Iterable[Photo] | str | os.PathLike[str]
-"""Photos one by one, or a folder of them."""
+Photos: TypeAlias = Iterable[Photo] | Photo
+"""Photos one by one, a folder of them, or one photo."""
+OneObject: TypeAlias = Iterable[Photo | Reference] | Photo | Reference
+"""The references for one object, or a folder of them."""
+Objects: TypeAlias = OneObject | Mapping[str, OneObject] | References
+"""What to search for: one object, several by name, or either once encoded."""
 
 _MOST_THREADS = 16  # beyond this, the interpreter lock is the limit
+_READER_PATIENCE = 0.5  # seconds for which leaving a stream waits for the frame that is being read
 
 
 class Predictor:
     """Masks the object that photos have in common. One instance may be called from several threads.
 
-    `threshold` sets what counts toward `present`, `area` and `box`. `refine` fits masks to the photos' edges.
-    `bank` limits how many references a picture is compared with.
+    An object whose score is below `min_score` is absent. `threshold` sets which pixels count toward `area`, `box` and
+    `instances`. `refine` fits masks to the photos' edges. `bank` limits how many photos a picture is compared with.
     """
 
     def __init__(
@@ -48,6 +54,7 @@ class Predictor:
         backend: BackendName = "auto",
         precision: Precision = "auto",
         threshold: float = 0.5,
+        min_score: float = 0.5,
         refine: bool = False,
         bank: int | None = None,
         threads: int | None = None,
@@ -56,67 +63,100 @@ class Predictor:
         capacity = self.bundle.manifest.bank_capacity
         if not 0 < threshold < 1:
             raise InputError(f"the threshold must lie between 0 and 1, not {threshold}")
+        if not 0 <= min_score <= 1:
+            raise InputError(f"the minimum score must be from 0 to 1, not {min_score}")
         if bank is not None and not 1 <= bank <= capacity:
             raise InputError(f"this model's bank holds 1 to {capacity} pictures, not {bank}")
         if threads is not None and threads < 1:
             raise InputError(f"threads must be at least 1, not {threads}")
-        self.threads = threads = threads or min(usable_cores(), _MOST_THREADS)
+        self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
+        self.postprocessor = Postprocessor(threshold, min_score, refine)
         self.engine = obtain_engine(self.bundle, Request(backend, precision))
-        inference = Inference(self.engine.load(self.bundle, threads), self.bundle.manifest, threshold)
-        pool = ThreadPoolExecutor(threads, "cafcn")
-        self._open: Pipeline | None = Pipeline(inference, pool, threads, self.capacity, refine)
+        self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
+        self._pool = WorkerPool(self.threads)
 
-    def predict(self, photos: Photos, references: Photos | Bank | None = None) -> list[Result]:
-        """One result a photo, in order. The photos are their own group unless `references` are given.
+    @overload
+    def predict(
+        self, photos: Photos, references: Objects | None = None, *, errors: Literal["raise"] = "raise"
+    ) -> list[Result]: ...
 
-        A photo is a path, a Pillow image, or a uint8 array (height, width, 3) in RGB order.
+    @overload
+    def predict(
+        self, photos: Photos, references: Objects | None = None, *, errors: Literal["report"]
+    ) -> list[Result | Failure]: ...
+
+    def predict(
+        self, photos: Photos, references: Objects | None = None, *, errors: Literal["raise", "report"] = "raise"
+    ) -> list[Any]:
+        """A result for each photo, in order. The photos are their own group unless `references` are given.
+
+        A photo is a path, a file's bytes, a Pillow image, or a uint8 array (height, width, 3) in RGB order.
+        With references by name, each photo has a result for each object. An unreadable photo raises, or with
+        `errors="report"` gives one `Failure`.
         """
-        bank = None if references is None else self.encode_references(references)
-        return list(self.map_groups([Group("", _listed(photos), bank)], _result_or_raise))
+        if errors not in ("raise", "report"):
+            raise InputError(f"errors must be 'raise' or 'report', not {errors!r}")
+        encoded = None if references is None else self.encode_references(references)
+        outcomes: list[Result | Failure] = []
+        with closing(self.map_groups([Group("", _listed(photos), encoded)], _outcomes)) as by_photo:
+            for own in by_photo:
+                if errors == "raise" and isinstance(own[0], Failure):
+                    raise own[0].error
+                outcomes += own
+        return outcomes
+
+    def session(self, references: Objects | None = None, *, smooth: bool = True) -> "Session":
+        """A stream to `push` frames into. Without `references`, recent frames are the group.
+
+        `smooth` averages masks and scores over time wherever the picture is still.
+        """
+        from cafcn_deploy.inference.rolling import RollingBank
+        from cafcn_deploy.inference.session import Session
+
+        self._pool.check()
+        search = None if references is None else FrameSearch(self.encode_references(references).detector)
+        detector = search or RollingBank(self._model, self.capacity)
+        return Session(detector, self.bundle.manifest.input_size, self._pool, self.postprocessor, smooth)
 
     def stream(
-        self, frames: Iterable[Photo | Sequence[Photo]], references: Photos | Bank | None = None, *, ahead: int = 0
-    ) -> "Generator[FrameResult, None, None]":
-        """One result a frame, in order, as `run --video` gives them. Without `references`, recent frames are the group.
+        self,
+        frames: Iterable[Photo | Sequence[Photo]],
+        references: Objects | None = None,
+        *,
+        ahead: int = 0,
+        smooth: bool = True,
+    ) -> Generator[FrameResult, None, None]:
+        """The results of pushing each frame into a `session`, as `run --video` gives them.
 
         A frame is a photo as `predict` takes it. A tuple or list of them is one moment from several cameras.
         Each result comes before the next frame is asked for, unless `ahead` lets another thread read that many
         frames in advance, which keeps every core busy.
         """
-        from cafcn_deploy.inputs.frames import number_frames
-
         if isinstance(frames, str | bytes | os.PathLike) or not isinstance(frames, Iterable):
             raise InputError(f"give an iterable of frames, not {type(frames).__name__}")
         if ahead < 0:
             raise InputError(f"ahead must be at least 0, not {ahead}")
-        bank = None if references is None else self.encode_references(references)
-        return self.map_frames(number_frames(frames, copied=ahead > 0), lambda _, result: result, bank, ahead)
+        return _streamed(self.session(references, smooth=smooth), frames, ahead)
 
-    def encode_references(self, references: Photos | Bank) -> Bank:
-        """Encode reference photos once, to pass as `references` any number of times."""
-        if isinstance(references, Bank):
-            return references
-        pipeline = self._pipeline
-        return reference_bank(pipeline.inference, _listed(references), pipeline.capacity, pipeline.pool)
+    def encode_references(self, references: Objects) -> References:
+        """Encode references once, to pass as `references` any number of times."""
+        self._pool.check()
+        if not isinstance(references, References):
+            return encode_references(self._model, list_objects(references), self.capacity, self._pool)
+        if references.pool is not self._pool:
+            raise InputError("these references were encoded by another Predictor; encode them with this one")
+        return references
 
     def map_groups(self, groups: Iterable[Group], finish: Finish[T]) -> Generator[T, None, None]:
         """Run any number of groups of any size in flat memory, calling `finish` on the worker threads."""
-        return self._pipeline.run(groups, finish)
-
-    def map_frames(
-        self, steps: "Iterable[Step]", finish: "FinishFrame[T]", references: Bank | None, ahead: int
-    ) -> Generator[T, None, None]:
-        """Run a stream of any length in flat memory, calling `finish` on the worker threads."""
-        from cafcn_deploy.inference.pipeline import Stream
-
-        return Stream(self._pipeline, references, finish).run(steps, ahead)
+        self._pool.check()
+        return GroupRunner(self._model, self._pool, self.capacity, self.postprocessor).run(groups, finish)
 
     def close(self) -> None:
-        pipeline, self._open = self._open, None
-        if pipeline:
-            pipeline.pool.shutdown(cancel_futures=True)
-            pipeline.inference.backend.close()
+        """Free the engine, once the work under way is done. A call on another thread then returns or raises."""
+        if self._pool.close():
+            self._model.backend.close()
 
     def __enter__(self) -> "Predictor":
         return self
@@ -124,25 +164,56 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _pipeline(self) -> Pipeline:
-        if self._open is None:
-            raise InputError("this Predictor is closed")
-        return self._open
+
+def list_objects(references: OneObject | Mapping[str, OneObject]) -> dict[str | None, list[Reference]]:
+    """Each object's references, with folders listed. One that was given no name is under None."""
+    named: dict[str | None, Any] = {None: references}
+    if isinstance(references, Mapping):
+        if not references or not all(isinstance(name, str) and name for name in references):
+            raise InputError("references by name need at least one object, and each name must be some text")
+        named = dict(references.items())
+    objects = {}
+    for name, given in named.items():
+        items = [given] if isinstance(given, Reference) else _listed(given)
+        if not items:
+            raise InputError("references need at least one photo" + ("" if name is None else f", and {name} has none"))
+        objects[name] = [item if isinstance(item, Reference) else Reference(item) for item in items]
+    return objects
 
 
-def _listed(photos: Photos) -> Sequence[Photo]:
+def _listed(photos: Any) -> list[Any]:
     if isinstance(photos, str | os.PathLike) and not Path(photos).is_file():
         return require_photos(Path(photos))
-    if isinstance(photos, str | os.PathLike | Image) or (isinstance(photos, np.ndarray) and photos.ndim != 4):
-        return [photos]
+    if isinstance(photos, np.ndarray):
+        return list(photos) if photos.ndim == 4 else [photos]
+    if isinstance(photos, str | os.PathLike | Image | bytes | bytearray | memoryview):
+        return [as_photo(photos)]
     if not isinstance(photos, Iterable):
         raise InputError(f"give photos or a folder, not {type(photos).__name__}")
-    return list(photos)
+    if isinstance(photos, list | tuple):
+        return [as_photo(photo) for photo in photos]
+    return [_copied(photo) for photo in photos]
 
 
-def _result_or_raise(group: Group, index: int, outcome: Result | Failure) -> Result:
-    if isinstance(outcome, Failure):
-        named = isinstance(group.photos[index], str | os.PathLike)
-        raise outcome.error if named else InputError(f"photo {index}: {outcome.error}")
-    return outcome
+def _copied(item: Any) -> Photo | Reference:
+    if isinstance(item, Reference):
+        return Reference(snapshot(item.photo), None if item.mask is None else snapshot(item.mask), item.box)
+    return snapshot(item)
+
+
+def _outcomes(group: Group, index: int, outcome: Prediction | Failure) -> Sequence[Result | Failure]:
+    if isinstance(outcome, Prediction):
+        return outcome.results
+    named = isinstance(group.photos[index], str | os.PathLike)
+    return [outcome if named else Failure(outcome.name, InputError(f"photo {index}: {outcome.error}"))]
+
+
+def _streamed(
+    session: "Session", frames: Iterable[Photo | Sequence[Photo]], ahead: int
+) -> Generator[FrameResult, None, None]:
+    from cafcn_deploy.inference.session import only_results
+
+    steps = (make_step(frame, number, copied=ahead > 0) for number, frame in enumerate(frames))
+    with closing(session.run(steps, only_results, ahead, _READER_PATIENCE)) as by_frame:
+        for results in by_frame:
+            yield from results

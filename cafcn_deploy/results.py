@@ -1,35 +1,55 @@
 """What a prediction gives back."""
 
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-import cv2
 import numpy as np
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inputs.frames import Stamp
-from cafcn_deploy.types import Array, Pixels
+from cafcn_deploy.instances import Extent, Instance, instance_pixels, measure
+from cafcn_deploy.soft_mask import SoftMask, slices
+from cafcn_deploy.types import Array, Box, Pixels, Size
+
+__all__ = ["Failure", "FrameResult", "Instance", "Result"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Result:
-    """One photo's or frame's outcome. The full-size mask is made when it is first read."""
+    """The outcome for one picture and one object. No full-size mask is kept until `mask` is read."""
 
     name: str
-    size: tuple[int, int]
-    """The upright width and height."""
+    object: str | None
+    """The object's name, if the references were given by name."""
     score: float
-    """The probability that the group's object is in the picture."""
+    """The probability that the object is in the picture."""
     threshold: float
-    small_mask: Pixels = field(repr=False)
-    """The mask at the network's resolution, or at full size once refined. Empty if the object is absent."""
+    soft_mask: SoftMask = field(repr=False)
+    """The mask as it is stored. Empty if the object is absent."""
     attention: Array = field(repr=False)
-    """A coarse map in 0..1 of where the picture answers to its references."""
+    """A coarse map in 0..1 of where the picture matches its references."""
+    # Not `cached_property`, whose one lock for all instances would make the threads take turns before Python 3.12.
+    _mask: Pixels | None = field(default=None, init=False, repr=False)
+    _extent: Extent | None = field(default=None, init=False, repr=False)
 
-    @cached_property
+    @property
+    def size(self) -> Size:
+        """The upright width and height."""
+        return self.soft_mask.size
+
+    @property
     def mask(self) -> Pixels:
         """uint8 (height, width): the probability times 255, never stretched."""
-        return np.asarray(cv2.resize(self.small_mask, self.size), np.uint8)
+        if self._mask is None:
+            self._mask = self.soft_mask.full()
+        return self._mask
+
+    @property
+    def small_mask(self) -> Pixels:
+        """The mask of the whole picture at the network's resolution, or at full size once refined."""
+        height, width = self.soft_mask.pixels.shape
+        return self.soft_mask.resized((width, height))
 
     @property
     def present(self) -> bool:
@@ -38,37 +58,66 @@ class Result:
     @property
     def area(self) -> float:
         """The share of pixels above the threshold."""
-        return self._extent[0]
+        return self._measured().area
 
     @property
-    def box(self) -> tuple[int, int, int, int] | None:
+    def box(self) -> Box | None:
         """x, y, width and height around the pixels above the threshold."""
-        return self._extent[1]
+        return self._measured().box
 
-    @cached_property
-    def _extent(self) -> tuple[float, tuple[int, int, int, int] | None]:
-        inside = cv2.threshold(self.mask, 255 * self.threshold, 1, cv2.THRESH_BINARY)[1]
-        if not (count := cv2.countNonZero(inside)):
-            return 0.0, None
-        x, y, width, height = cv2.boundingRect(inside)
-        return count / inside.size, (x, y, width, height)
+    @property
+    def instances(self) -> tuple[Instance, ...]:
+        """The mask's separate regions, the largest first, without specks."""
+        return self._measured().instances
 
-    def as_record(self) -> dict[str, object]:
+    def instance_crops(self) -> list[Array]:
+        """For each instance, booleans that cover its box."""
+        return instance_pixels(self.soft_mask, self.threshold, self.instances)
+
+    def instance_masks(self) -> Array:
+        """Booleans of shape (instances, height, width)."""
+        masks = np.zeros((len(self.instances), *self.size[::-1]), bool)
+        for mask, instance, crop in zip(masks, self.instances, self.instance_crops(), strict=True):
+            mask[slices(instance.box)] = crop
+        return masks
+
+    def as_record(self) -> dict[str, Any]:
         """A line of `results.jsonl`."""
-        return {
-            "name": self.name,
+        named = {"name": self.name} if self.object is None else {"name": self.name, "object": self.object}
+        return named | {
             "present": self.present,
             "score": round(self.score, 4),
             "area": round(self.area, 6),
             "box": self.box,
+            "width": self.size[0],
+            "height": self.size[1],
+            "instances": [instance.as_record() for instance in self.instances],
         }
 
+    def _measured(self) -> Extent:
+        if self._extent is None:
+            self._extent = measure(self.soft_mask, self.threshold, self.score)
+        return self._extent
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False)
 class FrameResult(Result):
+    """The outcome for one frame of a stream and one object."""
+
     stamp: Stamp
 
-    def as_record(self) -> dict[str, object]:
+    @classmethod
+    def of(cls, result: Result, stamp: Stamp) -> "FrameResult":
+        return cls(
+            result.name, result.object, result.score, result.threshold, result.soft_mask, result.attention, stamp
+        )
+
+    def set_ids(self, ids: Sequence[int]) -> None:
+        """Give each instance its id."""
+        instances = [replace(instance, id=id_) for instance, id_ in zip(self.instances, ids, strict=True)]
+        self._extent = replace(self._measured(), instances=tuple(instances))
+
+    def as_record(self) -> dict[str, Any]:
         return super().as_record() | self.stamp.as_record()
 
 
@@ -79,5 +128,5 @@ class Failure:
     name: str
     error: InputError
 
-    def as_record(self) -> dict[str, object]:
+    def as_record(self) -> dict[str, Any]:
         return {"name": self.name, "error": str(self.error)}

@@ -12,6 +12,11 @@ Pixels: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 Photo: TypeAlias = str | PathLike[str] | bytes | Image | Pixels
 """A file, a file's bytes, a Pillow image, or a uint8 array of shape (height, width, 3) in RGB order."""
 
+Box: TypeAlias = tuple[int, int, int, int]
+"""x, y, width and height, in pixels of the upright picture."""
+Size: TypeAlias = tuple[int, int]
+"""Width and height."""
+
 Graph = Literal["encoder", "bank", "decoder"]
 GRAPHS: tuple[Graph, ...] = ("encoder", "bank", "decoder")
 

@@ -97,7 +97,8 @@ def test_threads_get_the_results_of_a_lone_caller(predictor, photos):
         (np.zeros((8, 8, 3), np.float32), "dtype must be uint8, not float32"),
         (np.zeros((3, 8, 8), np.uint8), r"shape must be \(height, width, 3\)"),
         (np.zeros((0, 8, 3), np.uint8), "shape"),
-        (b"bytes", "not bytes"),
+        (b"bytes", "photo 1: .*not a photo"),
+        (7, "not int"),
         ("missing.jpg", "missing.jpg: No such file"),
     ],
 )

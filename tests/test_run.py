@@ -42,6 +42,9 @@ def test_every_output(cli, group, tmp_path, predictor, read_results):
     assert records[3] == {"name": "4-rocket.jpg", "present": True, "box": list(expected[3].box)} | {
         "score": round(expected[3].score, 4),
         "area": round(expected[3].area, 6),
+        "width": 480,
+        "height": 360,
+        "instances": json.loads(json.dumps([instance.as_record() for instance in expected[3].instances])),
     }
     assert np.array_equal(Image.open(out / "masks/4-rocket.png"), expected[3].mask)
     assert (

@@ -5,7 +5,6 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -24,12 +23,16 @@ from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.build import PROBE
 from cafcn_deploy.engine.record import read_engine
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.inference.groups import Group, Pipeline
-from cafcn_deploy.inference.model import MEMBER_PRIOR, Inference
+from cafcn_deploy.inference.detection import MEMBER_PRIOR
+from cafcn_deploy.inference.groups import Group, GroupRunner, Prediction
+from cafcn_deploy.inference.model import Model
+from cafcn_deploy.inference.pool import WorkerPool
+from cafcn_deploy.inference.presence import Postprocessor
 from cafcn_deploy.inputs.folders import list_photos
+from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.inputs.photos import read_full, read_picture
 from cafcn_deploy.outputs import render
-from cafcn_deploy.results import Failure, Result
+from cafcn_deploy.results import Failure
 
 PHOTO_SIZE = (500, 375)
 _BATCHES = (1, 2, 4, 8)
@@ -44,11 +47,10 @@ def main(encoded_order: str) -> None:
     cv2.setNumThreads(1)
     with (
         closing(engine.load(bundle, threads)) as backend,
-        ThreadPoolExecutor(threads) as pool,
+        closing(WorkerPool(threads)) as pool,
         tempfile.TemporaryDirectory() as folder,
     ):
-        inference = Inference(backend, bundle.manifest, threshold=0.5)
-        pipeline = Pipeline(inference, pool, threads, bundle.manifest.bank_capacity, refine=False)
+        pipeline = GroupRunner(Model(backend, bundle.manifest), pool, bundle.manifest.bank_capacity, Postprocessor())
         list(pipeline.run([Group("", list_photos(PROBE)[:2])], lambda *_: None))
         cold_start = time.time() - order.started
         timer = _Timer(pipeline, Path(folder), order.seconds)
@@ -61,8 +63,8 @@ def main(encoded_order: str) -> None:
 
 
 class _Timer:
-    def __init__(self, pipeline: Pipeline, folder: Path, seconds: float) -> None:
-        self.pipeline, self.inference, self.folder, self.seconds = pipeline, pipeline.inference, folder, seconds
+    def __init__(self, pipeline: GroupRunner, folder: Path, seconds: float) -> None:
+        self.pipeline, self.inference, self.folder, self.seconds = pipeline, pipeline.model, folder, seconds
         self.serials = itertools.count()  # replacing a file costs more than writing a new one, as `run` does
         self.photos = [folder / photo.name for photo in list_photos(PROBE)]
         for photo in self.photos:
@@ -73,14 +75,15 @@ class _Timer:
         self.bank = self.inference.make_bank(self.summaries[: pipeline.capacity], MEMBER_PRIOR)
 
     def latency(self, batch: int) -> Latency:
-        pictures, names = self.pictures[:batch], [""] * batch
-        samples = self._sample(lambda: self.inference.decode(self.inference.encode(pictures), self.bank, names))
+        pictures = self.pictures[:batch]
+        samples = self._sample(lambda: self.inference.decode(self.inference.encode(pictures), self.bank))
         return Latency(batch, len(samples), *np.percentile(samples, [50, 90, 99]).tolist())
 
     def stages(self) -> dict[str, float]:
         inference, picture = self.inference, self.pictures[1]
         encoded = inference.encode([picture])
-        (result,) = inference.decode(encoded, self.bank, [""])
+        photo = LoadedPhoto(self.photos[1], picture)
+        (result,) = self.pipeline.postprocessor.results("", photo, inference.decode(encoded, self.bank))
 
         def median(work: Callable[[], object]) -> float:
             return statistics.median(self._sample(work))
@@ -97,8 +100,8 @@ class _Timer:
             "upload": upload,
             "encode": median(lambda: inference.summaries(inference.encode([picture]))) - upload,
             "co-attend": median(co_attend),
-            "decode": median(lambda: inference.decode(encoded, self.bank, [""])),
-            "write": median(lambda: self._write(Group("", ()), 0, replace(result))),
+            "decode": median(lambda: inference.decode(encoded, self.bank)),
+            "write": median(lambda: self._write(Group("", ()), 0, Prediction(photo, [replace(result)]))),
         }
 
     def throughput(self, size: int) -> Throughput:
@@ -111,10 +114,11 @@ class _Timer:
             rate = count / (time.perf_counter() - began)
         return Throughput(size, rate, meter.watts, meter.watts and meter.watts / rate)
 
-    def _write(self, group: Group, index: int, outcome: Result | Failure) -> None:
-        assert isinstance(outcome, Result)
-        outcome.as_record()
-        write_whole(self.folder / f"{next(self.serials)}.png", render.encode(outcome.mask, ".png"))
+    def _write(self, group: Group, index: int, outcome: Prediction | Failure) -> None:
+        assert isinstance(outcome, Prediction)
+        (result,) = outcome.results
+        result.as_record()
+        write_whole(self.folder / f"{next(self.serials)}.png", render.encode(result.mask, ".png"))
 
     def _sample(self, work: Callable[[], object]) -> list[float]:
         for _ in range(_WARM_UP):

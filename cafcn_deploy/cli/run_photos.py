@@ -10,7 +10,7 @@ from cafcn_deploy.cli.leaving import abandon
 from cafcn_deploy.cli.run_settings import RunSettings
 from cafcn_deploy.cli.terminal import NOTHING_RAN, SOME_FAILED, progress, say
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.inference.model import Bank
+from cafcn_deploy.inference.references import References
 from cafcn_deploy.inputs.folders import list_photos, list_subfolders, require_photos
 from cafcn_deploy.outputs.ledger import OutputFolder, json_line
 from cafcn_deploy.outputs.photos import PhotoFolder, PhotoWriter, signature
@@ -73,7 +73,11 @@ def run_photos(found: Found, settings: RunSettings, resume: bool) -> int:
 
 
 def write_groups(
-    writer: PhotoWriter, predictor: Predictor, folders: Sequence[PhotoFolder], bank: Bank | None, settings: RunSettings
+    writer: PhotoWriter,
+    predictor: Predictor,
+    folders: Sequence[PhotoFolder],
+    bank: References | None,
+    settings: RunSettings,
 ) -> Counter[str]:
     """Count the photos that are `done`, of those the `present`, and the `failed`."""
     if not bank and (lone := [folder for folder in folders if len(folder.photos) == 1]):

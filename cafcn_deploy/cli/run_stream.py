@@ -46,7 +46,7 @@ def run_stream(stream: StreamSettings, settings: RunSettings) -> int:
             say(f"Preview: {preview.url}" + ("" if preview.private else " (whoever can reach it can watch)"))
         # A live frame that waited for a thread would only grow old.
         ahead = predictor.threads if feed.live else min(4 * predictor.threads, _MOST_AHEAD)
-        done = predictor.map_frames(feed.steps(), writer.render, bank, ahead)
+        done = predictor.session(bank).run(feed.steps(), writer.render, ahead)
         with closing(done), status_line(lambda: str(meter.read())):
             for rendered in done:
                 writer.write(rendered)

@@ -9,10 +9,10 @@ from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.evaluation.protocols import Sitting
 from cafcn_deploy.evaluation.scores import Scored, score
-from cafcn_deploy.inference.groups import Group
+from cafcn_deploy.inference.groups import Group, Prediction
 from cafcn_deploy.inputs.photos import read_full
 from cafcn_deploy.predictor import Predictor
-from cafcn_deploy.results import Failure, Result
+from cafcn_deploy.results import Failure
 
 
 def score_model(sittings: Sequence[Sitting], predictor: Predictor) -> Iterator[Scored]:
@@ -23,11 +23,11 @@ def score_model(sittings: Sequence[Sitting], predictor: Predictor) -> Iterator[S
             bank = predictor.encode_references(sitting.references) if sitting.references else None
             yield Group(str(number), [sample.photo for sample in (*sitting.scored, *sitting.fillers)], bank)
 
-    def finish(group: Group, index: int, outcome: Result | Failure) -> Scored | None:
+    def finish(group: Group, index: int, outcome: Prediction | Failure) -> Scored | None:
         if isinstance(outcome, Failure):
             raise outcome.error
         samples = sittings[int(group.name)].scored
-        return score(samples[index], outcome.mask) if index < len(samples) else None
+        return score(samples[index], outcome.results[0].mask) if index < len(samples) else None
 
     yield from filter(None, predictor.map_groups(groups(), finish))
 

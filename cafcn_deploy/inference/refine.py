@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 
 from cafcn_deploy.inputs.photos import shrink
+from cafcn_deploy.soft_mask import SoftMask, intersection, reproject, slices
 from cafcn_deploy.types import Array, Pixels
 
 _SIDE = 192
@@ -20,6 +21,16 @@ _EVIDENCE = 0.3  # neighbouring pixels are not independent witnesses
 _MOST_EVIDENCE = 3.0  # in logits: colour alone cannot overturn what the network is sure of
 _CONTRAST = 2.5
 _TILE = 192
+
+
+def refine_mask(mask: SoftMask, photo: Pixels) -> SoftMask:
+    """The mask at full size, within its window. One that is refined already is left as it is."""
+    window = intersection(mask.window, mask.frame)
+    if mask.refined or not window[2]:
+        return mask
+    height, width = mask.pixels.shape
+    small = reproject(mask.pixels, mask.window, window, (width, height))
+    return SoftMask(refine(small, photo[slices(window)]), window, mask.size, refined=True)
 
 
 def refine(mask: Pixels, photo: Pixels) -> Pixels:

@@ -1,11 +1,11 @@
-"""A frame on its way through a stream, and its result."""
+"""A frame on its way through a stream."""
 
 import copy
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inputs.photos import read_full
@@ -60,13 +60,26 @@ Step: TypeAlias = Sequence[Frame]
 """The frames of one moment, at most one from each source. Empty while a live source has nothing new."""
 
 
-def number_frames(frames: Iterable[Photo | Sequence[Photo]], copied: bool) -> Iterator[Step]:
-    """Steps from a caller's frames. Those read ahead are `copied`, since many readers reuse one buffer."""
-    for number, item in enumerate(frames):
-        photos: list[Any] = list(item) if isinstance(item, list | tuple) else [item]
-        if not photos:
-            raise InputError(f"frame {number}: an empty {type(item).__name__} holds no picture")
-        yield [
-            Frame(copy.copy(photo) if copied else photo, Stamp(view if len(photos) > 1 else None, number))
-            for view, photo in enumerate(photos)
-        ]
+def make_step(frame: Photo | Sequence[Photo], number: int, copied: bool = False) -> Step:
+    """The step for a caller's frame, or for a tuple of frames from several cameras."""
+    photos: list[Any] = list(frame) if isinstance(frame, list | tuple) else [frame]
+    if not photos:
+        raise InputError(f"frame {number}: an empty {type(frame).__name__} holds no picture")
+    return [
+        Frame(snapshot(photo) if copied else as_photo(photo), Stamp(view if len(photos) > 1 else None, number))
+        for view, photo in enumerate(photos)
+    ]
+
+
+def as_photo(value: Any) -> Photo:
+    """A file's contents as `bytes`, whichever buffer holds them. Anything else is left for the reader to judge."""
+    return bytes(value) if isinstance(value, bytearray | memoryview) else cast(Photo, value)
+
+
+def snapshot(value: Any) -> Photo:
+    """A copy of a photo that will be read later, since many cameras and generators reuse one buffer."""
+    photo = as_photo(value)
+    try:
+        return copy.copy(photo)
+    except (OSError, ValueError, TypeError):  # a damaged Pillow image, or no photo at all: the reader will say so
+        return photo

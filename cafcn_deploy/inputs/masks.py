@@ -20,8 +20,10 @@ _HIGHEST_LABEL = 63  # beside white, a brighter level may as well be a second ob
 _MOST_LABELS, _REGION_SIDE, _NEARLY_PURE = 16, 9, 16
 
 
-def read_mask(file: Path | bytes) -> Array:
-    """Return upright booleans, or refuse a file whose foreground is a matter of opinion."""
+def read_mask(file: Photo) -> Array:
+    """Return upright booleans, or refuse a mask whose foreground is a matter of opinion."""
+    if isinstance(file, np.ndarray):
+        return _from_array(file)
     with open_image(file) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.has_transparency_data and not image.mode.startswith("I"):
@@ -51,6 +53,15 @@ def read_reference_mask(photo: Photo) -> Array | None:
 def pack_colours(rgb: Array) -> Array:
     """Each colour as the one number 0xRRGGBB."""
     return np.asarray(rgb[..., :3] @ np.array([1 << 16, 1 << 8, 1], np.int32))
+
+
+def _from_array(values: Array) -> Array:
+    if values.ndim != 2 or not values.size or values.dtype.kind not in "buif":
+        raise InputError(f"a mask must be numbers of shape (height, width), not {values.dtype} of shape {values.shape}")
+    try:
+        return np.ascontiguousarray(_threshold(values))
+    except ValueError as error:
+        raise InputError(str(error)) from error
 
 
 def _foreground(image: Image.Image) -> Array:

@@ -8,6 +8,7 @@ from pathlib import Path
 from cafcn_deploy.choices import SAVE_FOLDERS
 from cafcn_deploy.inputs.feed import Feed
 from cafcn_deploy.inputs.frames import Frame
+from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.inputs.photos import shrink
 from cafcn_deploy.outputs import render
 from cafcn_deploy.outputs.ledger import RESULTS, Lines, OutputFolder, json_line
@@ -58,8 +59,9 @@ class FrameWriter:
                 sheet = render.encode(render.contact_sheet(self._sheet.tiles), ".jpg")
                 self._out.write(output_path("sheet", "sheet"), sheet)
 
-    def render(self, frame: Frame, result: FrameResult) -> Rendered:
+    def render(self, frame: Frame, photo: LoadedPhoto, results: Sequence[FrameResult]) -> Rendered:
         """The part that needs no order, for the worker threads."""
+        (result,) = results
         for relative, data in picture_files(result, frame.pixels, result.name, self._save - {"overlay"}):
             self._out.write(relative, data)
         overlay = render.overlay(frame.pixels, result.mask) if "overlay" in self._save else None

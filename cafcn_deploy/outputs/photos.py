@@ -10,8 +10,8 @@ from typing import Any
 from cafcn_deploy.choices import SAVE_FOLDERS
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.inference.groups import Group
-from cafcn_deploy.inference.model import Bank
+from cafcn_deploy.inference.groups import Group, Prediction
+from cafcn_deploy.inference.references import References
 from cafcn_deploy.inference.refine import refine
 from cafcn_deploy.inputs.folders import RECORDS, output_stems, spread
 from cafcn_deploy.inputs.photos import read_full, read_picture
@@ -87,7 +87,9 @@ class PhotoWriter:
         self._results, self._finished = self.out.open_lines(), self.out.open_lines(_FINISHED)
         return kept
 
-    def write(self, predictor: Predictor, folders: Sequence[PhotoFolder], references: Bank | None) -> Iterator[Record]:
+    def write(
+        self, predictor: Predictor, folders: Sequence[PhotoFolder], references: References | None
+    ) -> Iterator[Record]:
         """Yield each photo's line of the results, once its files are written."""
         by_name = {folder.name: folder for folder in folders}
         signatures: dict[str, str] = {}
@@ -115,8 +117,8 @@ class PhotoWriter:
         finally:
             done.close()
 
-    def _save(self, folder: PhotoFolder, index: int, outcome: Result | Failure) -> tuple[Record, Pixels | None]:
-        path = folder.photos[index]
+    def _save(self, folder: PhotoFolder, index: int, done: Prediction | Failure) -> tuple[Record, Pixels | None]:
+        path, outcome = folder.photos[index], done if isinstance(done, Failure) else done.results[0]
         record = outcome.as_record() | {"name": f"{folder.name}/{path.name}" if folder.name else path.name}
         if isinstance(outcome, Failure):
             return record, None

@@ -19,7 +19,7 @@ import cv2
 import numpy as np
 
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.inference.references import read_reference
+from cafcn_deploy.inference.references import Reference, cut_out, read_reference
 from cafcn_deploy.inputs.frames import Frame
 from cafcn_deploy.jobs.figures import Figures
 from cafcn_deploy.outputs import render
@@ -96,7 +96,7 @@ class Preview:
 
 def _thumbnail(path: Path) -> bytes:
     """The reference as the model sees it, so that a `.mask.png` shows."""
-    picture = read_reference(path, 2 * _THUMBNAIL)
+    picture = cut_out(read_reference(Reference(path), 2 * _THUMBNAIL), 2 * _THUMBNAIL)
     scale = _THUMBNAIL / picture.size[1]
     return render.encode(_resized(picture.pixels, picture.size, min(scale, _LONGEST_SIDE / picture.size[0])), ".jpg")
 

@@ -1,18 +1,17 @@
 import itertools
 import threading
-from dataclasses import replace
 
+import compose
 import numpy as np
 import pytest
+from skimage import data
 
 from cafcn_deploy import InputError, Predictor
 from cafcn_deploy.backends.base import Maps
-from cafcn_deploy.inference import banks
-from cafcn_deploy.inference.banks import SPACING, VIEW_LIFETIME, RollingBank
-from cafcn_deploy.inference.pipeline import Stream
-from cafcn_deploy.inference.steady import prior_for_frames
-from cafcn_deploy.inputs.frames import number_frames
-from cafcn_deploy.inputs.photos import read_picture
+from cafcn_deploy.engine.record import Engine
+from cafcn_deploy.inference.rolling import SPACING, VIEW_LIFETIME
+from cafcn_deploy.inference.session import only_results
+from cafcn_deploy.inputs.frames import Frame, Stamp, make_step
 
 
 def same(left, right):
@@ -43,12 +42,24 @@ class Batching:
         maps = [self.backend.decode(one, bank, row[None]) for one, row in zip(features, weights, strict=True)]
         return Maps(*map(np.concatenate, zip(*maps, strict=True)))
 
+    def close(self):
+        self.backend.close()
 
-def stream_batched(predictor, frames, batch_size, **changes):
-    pipeline = predictor._pipeline
-    backend = Batching(pipeline.inference.backend, batch_size)
-    pipeline = replace(pipeline, inference=replace(pipeline.inference, backend=backend), **changes)
-    return list(Stream(pipeline, None, lambda _, result: result).run(number_frames(frames, False), 4)), backend
+
+@pytest.fixture
+def batching(predictor, monkeypatch):
+    """Opens a Predictor whose engine takes batches, and gives it with that engine."""
+    load, backends = Engine.load, []
+
+    def open_(batch_size, **options):
+        def load_batching(*arguments):
+            backends.append(Batching(load(*arguments), batch_size))
+            return backends[-1]
+
+        monkeypatch.setattr(Engine, "load", load_batching)
+        return Predictor(threads=2, **options), backends[-1]
+
+    return open_
 
 
 @pytest.mark.parametrize("with_references", [False, True])
@@ -79,13 +90,25 @@ def test_an_endless_stream_is_read_only_so_far_ahead_and_can_be_left(predictor, 
     assert "cafcn-feed" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_the_first_frame_agrees_with_predict(predictor, photos, cups):
-    bank = predictor.encode_references(cups)
-    stricter = replace(bank, prior=prior_for_frames(bank))
-    for photo, alone in zip(photos, predictor.predict(photos, stricter), strict=True):
-        (streamed,) = predictor.stream([photo], bank)
-        assert streamed.score == pytest.approx(alone.score, abs=1e-4)
-        assert np.array_equal(streamed.mask, alone.mask)
+def test_pushing_gives_what_stream_does_and_goes_on_past_a_bad_frame(predictor, frames):
+    session = predictor.session()
+    pushed = [result for frame in frames[:14] for result in session.push(frame)]
+    assert same(pushed, predictor.stream(frames[:14]))
+    with pytest.raises(InputError, match="frame 14"):
+        session.push(b"torn")
+    assert [(result.name, result.present) for result in session.push(frames[14])] == [("000015", True)]
+
+
+def test_a_frame_that_fails_leaves_the_others_in_order(photos, cups):
+    rng = np.random.default_rng(0)
+    noisy = [(photos[5] + rng.normal(0, 3, photos[5].shape)).clip(0, 255).astype(np.uint8) for _ in range(6)]
+    slow = np.repeat(np.repeat(noisy[1], 12, 0), 12, 1)
+    frames = [noisy[0], slow, None, noisy[2], None, noisy[3]]
+    with Predictor(threads=4) as predictor:
+        session, references = predictor.session(cups), predictor.encode_references(cups)
+        futures = [session.submit(make_step(frame, number), only_results) for number, frame in enumerate(frames)]
+        scores = [future.result()[0][0].score for future in futures if not future.exception()]
+        assert scores == [r.score for r in predictor.stream([f for f in frames if f is not None], references)]
 
 
 def test_several_cameras_form_a_group(predictor, photos):
@@ -95,33 +118,58 @@ def test_several_cameras_form_a_group(predictor, photos):
         assert np.array_equal(result.mask, grouped.mask)
 
 
-def test_the_batch_size_changes_nothing(predictor, frames):
+def test_the_batch_size_changes_nothing(predictor, batching, frames, photos):
     moments = [(frames[index], frames[index + 12], frames[index + 24]) for index in range(4)]
-    results, backend = stream_batched(predictor, moments, batch_size=2)
+    batched, backend = batching(2)
+    assert same(batched.stream(moments, ahead=4), predictor.stream(moments))
     assert sorted(backend.batches) == [1] * 4 + [2] * 4
-    assert same(results, predictor.stream(moments))
+    assert same(batched.predict(photos[:7]), predictor.predict(photos[:7]))
+    assert same(batched.predict(photos[:5], photos[5:7]), predictor.predict(photos[:5], photos[5:7]))
 
 
-def test_each_frame_is_encoded_once_and_the_bank_is_spaced_and_bounded(predictor, frames, monkeypatch):
-    monkeypatch.setattr(banks, "is_whole_scene", lambda _: False)
-    _, backend = stream_batched(predictor, frames[: 3 * SPACING + 1], batch_size=8, capacity=3)
+def test_a_group_larger_than_the_bank_is_the_same_in_batches(batching, photos):
+    (single, _), (batched, backend) = batching(1, bank=3), batching(4, bank=3)
+    assert same(single.predict(photos), batched.predict(photos))
+    assert backend.banks == [3] and max(backend.batches) == 4
+
+
+def test_a_picture_is_encoded_once_for_all_objects(batching, photos):
+    batched, backend = batching(1)
+    references = batched.encode_references({str(number): photo for number, photo in enumerate(photos[:3])})
+    backend.batches.clear()
+    assert len(batched.predict(photos[:4], references)) == 12 and sum(backend.batches) == 4
+
+
+def test_each_frame_is_encoded_once_and_the_bank_is_spaced_and_bounded(batching, photos):
+    batched, backend = batching(8, bank=3)
+    assert all(result.present for result in batched.stream([photos[3]] * (3 * SPACING + 1)))
     assert sum(backend.batches) == 3 * SPACING + 1
     assert backend.banks[1::2] == [1, 2, 3, 3]  # each comes after a trial of the new frame alone
 
 
-def test_empty_frames_stay_out_of_the_bank(predictor, frames, monkeypatch):
-    monkeypatch.setattr(banks, "is_whole_scene", lambda _: True)
-    _, backend = stream_batched(predictor, frames, batch_size=1)
-    assert backend.banks == [1] * len(frames)
+@pytest.mark.parametrize("empty", ["black", "gravel"])
+def test_empty_frames_stay_out_of_the_bank(predictor, photos, empty):
+    scene = np.dstack([data.gravel()[:240, :320]] * 3) * (empty == "gravel")
+    *before, first, second = predictor.stream([scene] * (SPACING + 2) + [photos[3]] * 2)
+    assert not any(result.present for result in before)
+    for result, fresh in zip([first, second], predictor.stream([photos[3]] * 2), strict=True):
+        assert result.present and np.array_equal(result.mask, fresh.mask)
 
 
-def test_a_source_that_has_gone_quiet_leaves_the_group(predictor, photos):
-    inference = predictor._pipeline.inference
-    encoded = inference.encode([read_picture(photos[0], inference.manifest.input_size)])
-    rolling = RollingBank(inference, 4)
-    rolling.advance([0, 1], [encoded, encoded])
-    sizes = [len(rolling.advance([0], [encoded])[0].slots) for _ in range(VIEW_LIFETIME + 1)]
-    assert sizes == [2] * VIEW_LIFETIME + [1]
+def test_another_object_is_found_at_once_after_a_cut(predictor):
+    cup, cat = (compose.compose(data.grass, [(name, 240, 180, 220, 0)]) for name in ("cup", "cat"))
+    results = list(predictor.stream([cup[0]] * (2 * SPACING + 3) + [cat[0]] * 3))
+    assert all(result.present for result in results)
+    assert ((results[-3].mask > 127) == (np.asarray(cat[1]["cat"]) > 127)).mean() > 0.95
+
+
+def test_a_source_that_has_gone_quiet_leaves_the_group(batching, photos):
+    batched, backend = batching(1)
+    session = batched.session()
+    session.push((photos[0], photos[1]))
+    for number in range(VIEW_LIFETIME + 1):
+        session.submit([Frame(photos[0], Stamp(0, number))], only_results).result()
+    assert backend.banks == [2] * (VIEW_LIFETIME + 1) + [1]
 
 
 def test_frames_may_change_size_and_kind(predictor, photos, cups):
@@ -163,9 +211,10 @@ def test_a_noisy_still_scene_is_steadier_than_its_frames_alone(predictor, photos
     def flicker(results):
         return np.abs(np.diff([result.small_mask.astype(float) for result in results], axis=0)).mean()
 
-    sure_to_be_there = replace(predictor.encode_references(cups), prior=0.999)
-    streamed = list(predictor.stream(noisy, sure_to_be_there))
-    assert flicker(streamed) < flicker(predictor.predict(noisy, sure_to_be_there)) / 2
+    streamed, alone = list(predictor.stream(noisy, cups)), predictor.predict(noisy, cups)
+    assert flicker(streamed) < flicker(alone) / 2
+    for result, expected in zip(predictor.stream(noisy[:5], cups, smooth=False), alone, strict=False):
+        assert result.score == expected.score and np.array_equal(result.mask, expected.mask)
     assert len({result.present for result in streamed}) == 1
 
 
