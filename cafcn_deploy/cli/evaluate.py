@@ -45,7 +45,7 @@ def command(
             from cafcn_deploy.evaluation.plots import PLOTS, draw
     from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, MANIFEST
-    from cafcn_deploy.datasets import open_dataset
+    from cafcn_deploy.datasets import open_dataset, without_boxes
     from cafcn_deploy.predictor import Predictor
 
     folders, models = predictions or [], model or ([] if predictions else ["edge"])
@@ -53,7 +53,7 @@ def command(
         raise InputError("--protocol paper sets the number of references itself; leave out --references")
     if not models and (refine or references is not None):
         raise InputError("--refine and --references change how a model predicts, so they need --model")
-    dataset = open_dataset(data)
+    dataset = without_boxes(open_dataset(data))
     sittings = plan(dataset, protocol == "paper", references)
     samples = [sample for sitting in sittings for sample in sitting.scored]
     inputs = [path for sample in dataset.samples for path in (sample.photo, sample.mask_file) if path]

@@ -1,72 +1,98 @@
-"""COCO's instance annotations. Each category is a group, and a mask joins all its instances in a photo."""
+"""COCO's instance annotations, as COCO, CVAT, Label Studio, Roboflow and `run --save coco` write them."""
 
-import io
-from contextlib import redirect_stdout
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from cafcn_deploy.datasets.sample import Sample
-from cafcn_deploy.errors import CafcnError, InputError, install_hint
+from cafcn_deploy.datasets.annotations import Annotation, LabelledPhoto, LeftOut, parsing, stated_size
+from cafcn_deploy.datasets.finder import PhotoFinder, split_of
+from cafcn_deploy.datasets.shapes import as_points, bounds, corners, expand_runs, rotated
 from cafcn_deploy.types import Array
 
-_LEAST_AREA = 0.02  # of the photo; a smaller object is hardly salient, and under a cell of the coarsest features
-_MALFORMED = (AssertionError, AttributeError, IndexError, KeyError, TypeError, ValueError)
+
+def recognises(document: Any) -> bool:
+    return isinstance(document, dict) and {"images", "annotations", "categories"} <= document.keys()
 
 
-def find_annotations(root: Path) -> Path | None:
-    files = sorted([*root.glob("annotations/instances*.json"), *root.glob("instances*.json")])
-    usable = files if len(files) == 1 else [file for file in files if any(map(Path.is_dir, _split_folders(file)))]
-    if files and len(usable) != 1:
-        raise InputError(f"{root}: give --data one of its files: {', '.join(map(str, files))}")
-    return usable[0] if usable else None
+def read(document: Any, file: Path, left_out: LeftOut) -> list[LabelledPhoto]:
+    with parsing(file, "COCO instance annotations"):
+        names = {str(category["id"]): str(category["name"]) for category in document["categories"]}
+        listed = {str(image["id"]) for image in document["images"]}
+        if len(listed) < len(document["images"]):
+            raise ValueError("several images have the same id")
+        annotations = defaultdict(list)
+        for entry in document["annotations"]:
+            image, category = str(entry["image_id"]), str(entry["category_id"])
+            if image not in listed:
+                left_out.add("objects", "its image is not listed", f"image_id {image}")
+            elif category not in names:
+                left_out.add("objects", "its category is not listed", f"category_id {category}")
+            else:
+                annotations[image].append(_annotation(entry, names[category]))
+
+        finder = _finder(document, file, left_out)
+        labelled = []
+        for image in document["images"]:
+            if photo := finder.find(image["file_name"]):
+                size = stated_size(image.get("width"), image.get("height"))
+                labelled.append(LabelledPhoto(photo, file, annotations[str(image["id"])], size))
+        return labelled
 
 
-def read(file: Path) -> list[Sample]:
-    try:
-        from pycocotools.coco import COCO
-    except ImportError as error:
-        raise CafcnError(f"reading COCO needs pycocotools; {install_hint('train')}") from error
-    try:
-        with redirect_stdout(io.StringIO()):  # it reports its progress there
-            return _samples(COCO(str(file)), file)
-    except InputError:
-        raise
-    except _MALFORMED as error:
-        raise InputError(f"{file}: not COCO instance annotations ({type(error).__name__}: {error})") from error
-
-
-def _samples(index: Any, file: Path) -> list[Sample]:
-    folders = [*_split_folders(file), _root(file) / "images", _root(file)]
-    folder = next(folder for folder in folders if folder.is_dir())
-    samples = []
-    for category, details in sorted(index.cats.items()):
-        group = details["name"].replace("/", "_")
-        for number in sorted(set(index.catToImgs[category])):
-            image = index.imgs[number]
-            instances = [one for one in index.imgToAnns[number] if one["category_id"] == category]
-            if sum(one["area"] for one in instances) < _LEAST_AREA * image["width"] * image["height"]:
-                continue
-            if not (photo := folder / image["file_name"]).is_file():
-                raise InputError(f"{photo}: missing, though {file.name} lists it")
-            samples.append(Sample(group, photo.stem, photo, partial(_union, index, instances, photo), file))
-    return samples
-
-
-def _root(file: Path) -> Path:
-    folder = file.absolute().parent
-    return folder.parent if folder.name == "annotations" else folder
-
-
-def _split_folders(file: Path) -> list[Path]:
+def split_folders(file: Path) -> list[Path]:
+    """Where the photos of `instances_<split>.json` are kept."""
     split = file.stem.removeprefix("instances_")
-    return [_root(file) / split, _root(file) / "images" / split]
+    return [root_of(file) / split, root_of(file) / "images" / split]
 
 
-def _union(index: Any, instances: list[Any], photo: Path) -> Array:
-    try:
-        return np.asarray(np.any([index.annToMask(one) for one in instances], axis=0))
-    except Exception as error:  # pycocotools raises a bare Exception for a polygon that it cannot read
-        raise InputError(f"{photo}: its annotation has no usable segmentation ({error})") from error
+def root_of(file: Path) -> Path:
+    """The dataset's folder, given one of its label files."""
+    folder = file.absolute().parent
+    return folder.parent if folder.name.lower() == "annotations" else folder
+
+
+def _finder(document: Any, file: Path, left_out: LeftOut) -> PhotoFinder:
+    root, info = root_of(file), document.get("info")
+    likely = [*split_folders(file), root / "images", root, file.parent]
+    if isinstance(info, dict) and info.get("image_root"):
+        likely.insert(0, (file.parent / info["image_root"]).resolve())
+    names = [image["file_name"] for image in document["images"]]
+    return PhotoFinder(root, likely, names, left_out, split_of([file.stem]))
+
+
+def _annotation(entry: Any, label: str) -> Annotation:
+    box = None
+    if entry.get("bbox"):
+        x, y, width, height = map(float, entry["bbox"])
+        box = x, y, width, height
+        attributes = entry.get("attributes")
+        if isinstance(attributes, dict) and attributes.get("rotation"):  # CVAT's
+            box = bounds(rotated(corners(box), float(attributes["rotation"])))
+    segmentation = entry.get("segmentation") or []
+    if isinstance(segmentation, dict):
+        return Annotation(label, box, rasters=[partial(_decode, segmentation)])
+    if segmentation and not isinstance(segmentation[0], list):
+        segmentation = [segmentation]
+    return Annotation(label, box, [as_points(outline) for outline in segmentation if outline])
+
+
+def _decode(code: Any) -> Array:
+    height, width = code["size"]
+    counts = code["counts"]
+    return expand_runs(_unpack(counts) if isinstance(counts, str) else counts, (width, height)).T
+
+
+def _unpack(text: str) -> list[int]:
+    """Compressed counts: signed numbers in 5-bit pieces, each from the fourth on relative to the last but one."""
+    counts: list[int] = []
+    value = shift = 0
+    for character in text:
+        piece = ord(character) - 48
+        value |= (piece & 31) << shift
+        shift += 5
+        if not piece & 32:
+            value -= (piece & 16) << (shift - 4)
+            counts.append(value + (counts[-2] if len(counts) > 2 else 0))
+            value = shift = 0
+    return counts

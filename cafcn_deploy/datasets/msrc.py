@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cafcn_deploy.datasets.annotations import LeftOut
 from cafcn_deploy.datasets.sample import Sample
 from cafcn_deploy.inputs.folders import list_photos
 from cafcn_deploy.inputs.photos import read_full
@@ -38,13 +39,17 @@ def is_original(mask_folder: Path) -> bool:
     return any(mask_folder.glob("*_s_GT.bmp"))
 
 
-def read(photo_folder: Path, mask_folder: Path) -> list[Sample]:
+def read(photo_folder: Path, mask_folder: Path, left_out: LeftOut) -> list[Sample]:
     samples = []
     for photo in list_photos(photo_folder):
-        if row := _ROWS.get(photo.stem.split("_")[0]):
-            labels = mask_folder / f"{photo.stem}_GT.bmp"
+        row, labels = _ROWS.get(photo.stem.split("_")[0]), mask_folder / f"{photo.stem}_GT.bmp"
+        if row is None:
+            left_out.add("photos", "its row is not of objects", photo)
+        elif not _class_mask(labels, row[1:]).any():
+            left_out.add("photos", "its row's class is not in it", photo)
+        else:
             samples.append(Sample(row[0], photo.stem, photo, partial(_class_mask, labels, row[1:]), labels))
-    return [sample for sample in samples if sample.read_mask().any()]
+    return samples
 
 
 def _class_mask(labels: Path, colours: Sequence[Any]) -> Array:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from cafcn_deploy.types import Array
 
+Box = tuple[float, float, float, float]
+
 UNGROUPED = "unrelated"
 """Photos in a group of this name have nothing in common."""
 
@@ -14,7 +16,7 @@ UNGROUPED = "unrelated"
 class Instance:
     """One labelled object in a photo."""
 
-    box: tuple[float, float, float, float]
+    box: Box
     """x, y, width and height in the upright photo."""
     read_mask: Callable[[], Array] | None
     """Gives upright booleans. None if the object has only its box."""
@@ -26,11 +28,16 @@ class Sample:
     stem: str
     photo: Path
     read_mask: Callable[[], Array]
-    """Gives upright booleans."""
+    """Gives upright booleans. Raises `InputError` unless `has_mask`."""
     mask_file: Path | None = None
     """The file that the mask is read from."""
     instances: tuple[Instance, ...] = ()
     """The separate objects that the mask joins, in layouts that tell them apart."""
+
+    @property
+    def has_mask(self) -> bool:
+        """False if any of its objects has only a box."""
+        return all(instance.read_mask for instance in self.instances)
 
 
 @dataclass(frozen=True)

@@ -63,16 +63,21 @@ def find_focus(photo: Path) -> Path | None:
     """The photo's `<name>.mask.png` or `<stem>.mask.png`, in any letter case."""
     if not photo.is_file():
         return None
-    names = sorted(entry.name for entry in _visible(photo.parent) if entry.name.lower().endswith(FOCUS_SUFFIX))
-    masks = {name[: -len(FOCUS_SUFFIX)]: photo.parent / name for name in names}
+    masks = {file.name[: -len(FOCUS_SUFFIX)]: file for file in list_files(photo.parent, FOCUS_SUFFIX)}
     return masks.get(photo.name) or masks.get(photo.stem)
 
 
-def list_subfolders(folder: Path) -> list[Path]:
-    """The subfolders that may hold inputs: not hidden, not an archiver's, and not our outputs."""
+def list_files(folder: Path, *endings: str) -> list[Path]:
+    """The files directly in a folder whose names have one of these endings in any case, in natural order."""
+    names = [entry.name for entry in _visible(folder) if entry.name.lower().endswith(endings)]
+    return [folder / name for name in natsorted(sorted(names)) if (folder / name).is_file()]
+
+
+def list_subfolders(folder: Path, outputs: bool = False) -> list[Path]:
+    """The subfolders that may hold inputs: not hidden, not an archiver's, and not our `outputs` unless asked."""
     names = [entry.name for entry in _visible(folder) if _is_folder(entry) and entry.name != "__MACOSX"]
     ours = {path.name for path in (folder / RECORDS).glob("*")}
-    return [folder / name for name in natsorted(sorted(names)) if name not in ours]
+    return [folder / name for name in natsorted(sorted(names)) if outputs or name not in ours]
 
 
 def walk_folders(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

@@ -15,7 +15,7 @@ from cafcn_deploy.types import Array, Photo
 
 IGNORED_LABEL = 255
 """What label maps give to pixels that nobody judged, such as the rim of an object in PASCAL VOC."""
-_IGNORED_COLOUR = 0xE0E0C0  # that label in VOC's palette
+IGNORED_COLOUR = 0xE0E0C0  # that label in VOC's palette
 _HIGHEST_LABEL = 63  # beside white, a brighter level may as well be a second object
 _MOST_LABELS, _REGION_SIDE, _NEARLY_PURE = 16, 9, 16
 
@@ -76,7 +76,7 @@ def _foreground(image: Image.Image) -> Array:
         labels = labels if (labels == 0).any() else np.where(indices == 0, 0, labels)
         judged = np.where(indices == IGNORED_LABEL, 0, labels)
         labels = judged if judged.any() else labels
-    return _only_label(np.where(labels == _IGNORED_COLOUR, 0, labels))
+    return _only_label(np.where(labels == IGNORED_COLOUR, 0, labels))
 
 
 def _visible_foreground(rgba: Array) -> Array:

@@ -18,8 +18,17 @@ from cafcn_deploy.types import Array, Photo, Picture, Pixels
 BACKDROP = 128
 """The grey that shows through where a photo is transparent."""
 _ORIENTATION = ExifTags.Base.Orientation
-_SIDEWAYS = (5, 6, 7, 8)
+SIDEWAYS = (5, 6, 7, 8)
+"""The EXIF orientations that swap width and height."""
 _THIN = 8  # the ratio of sides beyond which a picture is resized one axis at a time
+
+
+@dataclass(frozen=True)
+class Header:
+    size: tuple[int, int]
+    """The upright width and height."""
+    orientation: int
+    """The EXIF turn from the stored pixels to the upright photo."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +48,14 @@ class Layers:
         return _on_backdrop(self.colours, self.alpha)
 
 
+def read_header(photo: Path) -> Header:
+    """Read a photo's size without decoding it."""
+    with open_image(photo) as image:
+        orientation = Image.Image.getexif(image).get(_ORIENTATION, 1)  # PNG's own method decodes the file
+        swapped = orientation in SIDEWAYS and image.format != "TIFF"  # which Pillow has swapped already
+        return Header((image.height, image.width) if swapped else image.size, orientation)
+
+
 def read_picture(photo: Photo, side: int) -> Picture:
     """Read a photo at the network's size, decoding no more of it than that needs."""
     if isinstance(photo, np.ndarray):
@@ -52,12 +69,12 @@ def read_picture(photo: Photo, side: int) -> Picture:
         extent = draft[1][2:] if draft else rgb.size
         if alpha is not None:  # before any averaging, which would mix hidden pixels in
             rgb = Image.fromarray(_on_backdrop(np.asarray(rgb), alpha))
-            alpha = _upright(shrink(alpha, side), orientation)
+            alpha = turn_upright(shrink(alpha, side), orientation)
         if (factor := min(rgb.size) // (2 * side)) > 1:
             rgb, extent = rgb.reduce(factor), (extent[0] / factor, extent[1] / factor)
         pixels = to_srgb(shrink(np.asarray(rgb), side, extent), profile)
-    size = (height, width) if orientation in _SIDEWAYS else (width, height)
-    return Picture(_upright(pixels, orientation), size, alpha)
+    size = (height, width) if orientation in SIDEWAYS else (width, height)
+    return Picture(turn_upright(pixels, orientation), size, alpha)
 
 
 def read_layers(photo: Photo) -> Layers:
@@ -67,8 +84,8 @@ def read_layers(photo: Photo) -> Layers:
     with open_image(photo) as image:
         rgb, alpha, profile = _decode(image, photo)
         orientation = image.getexif().get(_ORIENTATION, 1)
-        upright_alpha = None if alpha is None else _upright(alpha, orientation)
-        return Layers(_upright(np.asarray(rgb), orientation), upright_alpha, profile)
+        upright_alpha = None if alpha is None else turn_upright(alpha, orientation)
+        return Layers(turn_upright(np.asarray(rgb), orientation), upright_alpha, profile)
 
 
 def read_full(photo: Photo) -> Pixels:
@@ -156,7 +173,8 @@ def _on_backdrop(colours: Pixels, alpha: Pixels | None) -> Pixels:
     return np.asarray(backdrop)
 
 
-def _upright(pixels: Pixels, orientation: int) -> Pixels:
+def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
+    """Apply an EXIF orientation."""
     if orientation == 1:
         return pixels
     image = Image.fromarray(pixels)

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -80,21 +81,53 @@ def coco(tmp_path):
     return file
 
 
-def test_coco_joins_a_categorys_instances_and_drops_specks(coco, tmp_path, capsys):
+def test_coco_joins_a_categorys_instances_and_keeps_small_ones(coco, tmp_path, capsys):
     (coco.parent / "instances_train2017.json").write_text("{}")  # its photos were not downloaded
     for root in (coco, tmp_path):
-        cat, dog = open_dataset(root).samples
+        ant, cat, dog = open_dataset(root).samples
         assert (cat.group, dog.group, cat.stem) == ("cat", "dog", "007")
-        assert np.array_equal(cat.read_mask(), MASK)
+        assert np.array_equal(cat.read_mask(), MASK) and ant.read_mask().sum() == 4
+        assert [one.box for one in cat.instances] == [(10, 5, 10, 15), (20, 5, 10, 15)]
         assert dog.read_mask()[:, :10].all() and not dog.read_mask()[:, 10:].any()
     assert not capsys.readouterr().out
 
 
-def test_coco_with_two_splits_asks_which(coco, tmp_path):
-    (coco.parent / "instances_train2017.json").write_text("{}")
-    (tmp_path / "train2017").mkdir()
-    with pytest.raises(InputError, match="one of its files"):
+def test_training_leaves_out_the_splits_for_testing(coco, tmp_path, caplog):
+    (coco.parent / "instances_train2017.json").write_bytes(coco.read_bytes())
+    save(tmp_path / "train2017/007.jpg")
+    assert {one.stem for one in open_dataset(tmp_path).samples} == {"train2017_007", "val2017_007"}
+    assert {one.photo.parent.name for one in open_dataset(tmp_path, training=True).samples} == {"train2017"}
+    assert "1 split left out: kept for testing" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["a_mask.png", "a.mask.png", "a-GT.bmp", "a.jpg.png", "a.PNG"])
+@pytest.mark.parametrize("folder", ["masks", "labels"])
+def test_photos_in_no_subfolder_are_one_group(tmp_path, folder, name):
+    save(tmp_path / "cups/images/a.jpg")
+    save(tmp_path / "cups" / folder / name, MASK * np.uint8(255))
+    (sample,) = open_dataset(tmp_path).samples
+    assert (sample.group, sample.stem) == ("cups", "a") and np.array_equal(sample.read_mask(), MASK)
+
+
+@pytest.mark.parametrize("pattern", ["{split}/{kind}", "{kind}/{split}"])
+def test_masks_in_splits(tmp_path, pattern):
+    for split in ("train", "val"):
+        fill(*(tmp_path / pattern.format(split=split, kind=kind) for kind in ("images", "masks")))
+    assert [one.group for one in open_dataset(tmp_path).samples] == ["red fox"] * 4 + ["zebra"] * 2
+    assert [one.stem for one in open_dataset(tmp_path, training=True).samples] == ["2", "10", "1.5"]
+
+
+def test_two_datasets_are_not_merged(tmp_path):
+    for name in ("old", "new"):
+        fill(tmp_path / name / "images", tmp_path / name / "masks")
+    with pytest.raises(InputError, match="several datasets"):
         open_dataset(tmp_path)
+
+
+def test_the_masks_of_a_run_are_a_dataset(tmp_path, cups, cli):
+    shutil.copytree(cups, tmp_path / "images/cups")
+    cli("run", "--groups", tmp_path / "images", "--out", tmp_path)
+    assert [one.read_mask().any() for one in open_dataset(tmp_path).samples] == [True] * 7 + [False]
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"annotations": [{}]}'])
