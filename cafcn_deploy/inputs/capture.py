@@ -3,132 +3,151 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
-from pathlib import Path
-
-import cv2
-import numpy as np
+from typing import Literal
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inputs.frames import Frame, Stamp
+from cafcn_deploy.inputs.reader import Decoded
 from cafcn_deploy.inputs.sources import Source
-from cafcn_deploy.types import Pixels
 
 log = logging.getLogger(__name__)
 
+State = Literal["online", "offline", "ended"]
+
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
-_USUAL_RATE = 30.0
-_MOST_BAD_FRAMES = 250  # in a row, before a file counts as ended
-_COUNTED_CONTAINERS = (".mp4", ".m4v", ".mov")  # for others, the frame count is a guess from the duration
-_WHY_NOT = {
-    "file": "not a video that can be read; if it is still being copied or recorded, wait until it is whole",
-    "url": "no video came; check the address, the user and the password",
+_MOST_EVENTS = 1000  # that nobody has taken
+_NO_FIRST_FRAME = {
+    "file": "not a video that can be read; none of its frames could be decoded",
+    "folder": "none of its photos can be read",
+    "url": "no video came; it answered, but sent no picture",
     "device": "no picture came; check that it is plugged in and not in use, and that you may read it",
     "pipeline": "no picture came; try it with gst-launch-1.0",
 }
 
 
+@dataclass(frozen=True)
+class SourceEvent:
+    """A live source was lost or came back, or a recording ended."""
+
+    view: int | None
+    source: str
+    state: State
+    seconds: float
+    clock: datetime | None
+    """Live sources only."""
+    error: str | None = None
+    """Why a recording ended early."""
+    next_frame: int = 0
+    """The event came after the frames with lower numbers."""
+
+    def as_record(self) -> dict[str, object]:
+        record: dict[str, object] = {"source": self.source, "state": self.state, "time": round(self.seconds, 3)}
+        if self.clock:
+            record["timestamp"] = self.clock.isoformat(timespec="milliseconds")
+        return record | ({"name": self.source, "error": self.error} if self.error else {})
+
+
 class Capture:
-    """Making one reads the first frame, so that a wrong source fails at once. One thread may use it."""
+    """Making one reads the first frame, so that a wrong source fails at once. One thread may read it."""
 
     def __init__(self, source: Source, view: int | None, stop: threading.Event) -> None:
         self.source, self.view, self._stop = source, view, stop
+        self.state: State = "online"
+        self.events: deque[SourceEvent] = deque(maxlen=_MOST_EVENTS)
+        """Each change of `state`, until it is taken."""
         self.reconnections = 0
         self.failure: str | None = None
         """Why a file gave fewer frames than it should have."""
+        self._next_number = 0
         self._first = self._connect()
-        if self._first is None:
-            raise InputError(f"{source.label}: {_WHY_NOT[source.kind]}")
-        self.connected = True
-        height, width = self._first.shape[:2]
-        if source.size and source.size != (width, height):
-            log.warning("%s: gives %d×%d, not the %d×%d asked for.", source.label, width, height, *source.size)
-        self.length = max(0, int(self._video.get(cv2.CAP_PROP_FRAME_COUNT)))
-        download = str(source.target).lower().startswith(("http:", "https:")) and self.length > 0
-        self.live = source.kind != "file" and not download
-        stated = self._video.get(cv2.CAP_PROP_FPS)
-        self._own_rate = stated if 0 < stated <= 1000 else _USUAL_RATE
+        if source.size and source.size != self._first.size:
+            log.warning("%s: gives %d×%d, not the %d×%d asked for.", source.label, *self._first.size, *source.size)
+        self.live, self.pixel_aspect = self._reader.live, self._reader.pixel_aspect
+        self._own_rate = self._reader.rate
         self.rate = min(self._own_rate, source.fps or self._own_rate)
+
+    @property
+    def connected(self) -> bool:
+        return self.state != "offline"
 
     def frames(self, began: float) -> Iterator[Frame]:
         """`began` is when the run did, by `time.perf_counter`."""
-        due = 0.0
-        for number, (pixels, seconds) in enumerate(self._live(began) if self.live else self._recorded()):
-            if self.source.fps:
+        due, fps = 0.0, self.source.fps
+        for decoded in self._live(began) if self.live else self._recorded():
+            number = self._next_number + decoded.skipped
+            self._next_number = number + 1
+            if fps:
                 # Half a frame of slack, or jitter would thin a source that already has the right rate.
-                if seconds < due - 0.5 / max(self._own_rate, self.source.fps):
+                if decoded.seconds < due - 0.5 / max(self._own_rate, fps):
                     continue
-                due = max(due, seconds - 0.5 / self.source.fps) + 1 / self.source.fps
-            clock = datetime.now(timezone.utc) if self.live else None
-            stamp = Stamp(self.view, number, self.source.label, seconds, clock)
-            yield Frame(_as_rgb(pixels), stamp)
+                due = max(due, decoded.seconds - 0.5 / fps) + 1 / fps
+            yield Frame(decoded.photo, Stamp(self.view, number, self.source.label, decoded.seconds, self._clock()))
 
     def close(self) -> None:
-        self._video.release()
+        self._reader.close()
 
-    def _connect(self) -> Pixels | None:
-        self._video = self.source.open()
-        if (pixels := self._read()) is None:
-            self.close()
-        return pixels
+    def _clock(self) -> datetime | None:
+        return datetime.now(timezone.utc) if self.live else None
 
-    def _read(self) -> Pixels | None:
+    def _enter(self, state: State, seconds: float) -> None:
+        self.state = state
+        label = self.source.label
+        self.events.append(
+            SourceEvent(self.view, label, state, seconds, self._clock(), self.failure, self._next_number)
+        )
+
+    def _connect(self) -> Decoded:
         try:
-            done, pixels = self._video.read()
-        except cv2.error:  # a USB camera's torn JPEG
-            return None
-        return np.asarray(pixels, np.uint8) if done and pixels is not None and pixels.size else None
+            self._reader = self.source.open()
+        except InputError as error:
+            raise InputError(f"{self.source.label}: {error}") from None
+        first = self._reader.read()
+        if first is None:
+            self.close()
+            raise InputError(f"{self.source.label}: {_NO_FIRST_FRAME[self.source.kind]}")
+        return first
 
-    def _recorded(self) -> Iterator[tuple[Pixels, float]]:
-        pixels, count, seconds, skipped = self._first, 0, 0.0, 0
-        while pixels is not None:
-            stated = self._video.get(cv2.CAP_PROP_POS_MSEC) / 1000
-            seconds = 0.0 if not count else stated if stated > seconds else seconds + 1 / self._own_rate
-            yield pixels, seconds
+    def _recorded(self) -> Iterator[Decoded]:
+        decoded: Decoded | None = self._first
+        seconds = 0.0
+        while decoded is not None:
+            seconds = decoded.seconds
+            yield decoded
             if self._stop.is_set():
                 return
-            count += 1
-            tries = _MOST_BAD_FRAMES if self.source.kind == "file" and count < self.length else 1
-            bad, pixels = next(((n, read) for n in range(tries) if (read := self._read()) is not None), (0, None))
-            skipped += bad
-        if Path(self.source.label).suffix.lower() in _COUNTED_CONTAINERS:
-            # A file trimmed without encoding again holds frames that are never shown.
-            short = count < self.length - 2 and self._count_packets() < self.length
-        else:
-            short = max(count, seconds * self._own_rate) < self.length - max(2, self._own_rate / 2)
-        if short or skipped:
-            self.failure = f"{self.source.label}: cut off or damaged; {count} of its {self.length} frames could be read"
+            decoded = self._reader.read()
+        if self._reader.damage:
+            self.failure = f"{self.source.label}: {self._reader.damage}"
+        self._enter("ended", seconds)
 
-    def _count_packets(self) -> int:
-        self.close()
-        self._video, count = self.source.open(), 0
-        self._video.set(cv2.CAP_PROP_FORMAT, -1)  # undecoded
-        while self._video.grab():
-            count += 1
-        return count
-
-    def _live(self, began: float) -> Iterator[tuple[Pixels, float]]:
-        pixels, pause, since = self._first, FIRST_PAUSE, began
+    def _live(self, began: float) -> Iterator[Decoded]:
+        decoded: Decoded | None = self._first
+        pause, since = FIRST_PAUSE, began
         while not self._stop.is_set():
-            if pixels is not None:
-                yield pixels, time.perf_counter() - began
-                pixels = self._read()
+            if decoded is not None:
+                yield replace(decoded, seconds=time.perf_counter() - began)
+                decoded = self._reader.read()
                 continue
             # After one failed read, an unplugged camera reports success with its last frame: always reopen.
             self.close()
-            if self.connected:
+            if self.state == "online":
                 log.warning("%s: lost; reconnecting until it is back.", self.source.label)
-                self.connected = False
+                self._enter("offline", time.perf_counter() - began)
                 if time.perf_counter() - since > LONGEST_PAUSE:  # one that fails again at once keeps backing off
                     pause = FIRST_PAUSE
-            if not self._stop.wait(pause) and (pixels := self._connect()) is not None:
-                log.info("%s: back, at %d×%d.", self.source.label, *pixels.shape[1::-1])
-                self.connected, self.reconnections, since = True, self.reconnections + 1, time.perf_counter()
+            decoded = None if self._stop.wait(pause) else self._reconnect()
+            if decoded is not None:
+                log.info("%s: back, at %d×%d.", self.source.label, *decoded.size)
+                self.reconnections, since = self.reconnections + 1, time.perf_counter()
+                self._enter("online", since - began)
             pause = min(2 * pause, LONGEST_PAUSE)
 
-
-def _as_rgb(pixels: Pixels) -> Pixels:
-    if pixels.ndim == 2:
-        return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_GRAY2RGB), np.uint8)
-    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels), np.uint8)
+    def _reconnect(self) -> Decoded | None:
+        try:
+            return self._connect()
+        except InputError:
+            return None

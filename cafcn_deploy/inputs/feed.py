@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 
-from cafcn_deploy.inputs.capture import Capture
+from cafcn_deploy.inputs.capture import Capture, SourceEvent
 from cafcn_deploy.inputs.frames import Frame, Step
 from cafcn_deploy.inputs.sources import Source
 
@@ -18,7 +19,7 @@ class Feed:
     """Entering it opens the sources. Setting `stop` ends the steps. `paced` plays files at their own speed."""
 
     def __init__(self, sources: Sequence[Source], paced: bool = False) -> None:
-        self._sources, self._paced = sources, paced
+        self._sources, self._paced = _numbered(sources), paced
         self.stop = threading.Event()
         self.captures: list[Capture] = []
         self.dropped = 0
@@ -42,6 +43,10 @@ class Feed:
     @property
     def live(self) -> bool:
         return any(capture.live for capture in self.captures)
+
+    def take_events(self) -> list[SourceEvent]:
+        """Which sources were lost, came back or ended since the last call."""
+        return [capture.events.popleft() for capture in self.captures for _ in range(len(capture.events))]
 
     def steps(self) -> Iterator[Step]:
         self._began = time.perf_counter()
@@ -88,6 +93,17 @@ class Feed:
 
     def _wait_until(self, seconds: float) -> None:
         self.stop.wait(self._began + seconds - time.perf_counter())
+
+
+def _numbered(sources: Sequence[Source]) -> list[Source]:
+    """Among several sources, a URL is told by its number, as is any other source whose label is taken."""
+    labels = [source.label for source in sources]
+    return [
+        replace(source, label=f"{source.label} #{view}")
+        if len(sources) > 1 and (source.kind == "url" or labels.count(source.label) > 1)
+        else source
+        for view, source in enumerate(sources)
+    ]
 
 
 def _seconds(frame: Frame) -> float:

@@ -36,7 +36,7 @@ class FrameWriter:
         self, out: OutputFolder, feed: Feed, save: Collection[str], references: Sequence[Path], rotate_bytes: float
     ) -> None:
         self._out, self._feed, self._save = out, feed, frozenset(save)
-        files = [Path(capture.source.label) for capture in feed.captures if capture.source.kind == "file"]
+        files = [capture.source.path for capture in feed.captures if capture.source.path]
         self._inputs = [*files, *references]
         self._rotate_bytes = rotate_bytes if feed.live else float("inf")
         self._sheet = _Sheet()
@@ -47,7 +47,7 @@ class FrameWriter:
         self._results = Lines(self._out.claim(RESULTS).open("ab", buffering=0))
         self._written = 0
         self._older: Path | None = None
-        self._videos = {c.view: OverlayVideo(self._out, c.rate, c.live) for c in self._feed.captures}
+        self._videos = {c.view: OverlayVideo(self._claim_video, c.live) for c in self._feed.captures}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -70,9 +70,14 @@ class FrameWriter:
     def write(self, rendered: Rendered) -> None:
         self.append(rendered.line)
         if rendered.overlay is not None:
-            self._videos[rendered.frame.stamp.view].add(rendered.result.name, rendered.overlay)
+            stamp = rendered.frame.stamp
+            aspect = self._feed.captures[stamp.view or 0].pixel_aspect
+            self._videos[stamp.view].add(stamp.name, rendered.overlay, stamp.seconds or 0, aspect)
         if "sheet" in self._save:
             self._sheet.offer(rendered.frame, rendered.result)
+
+    def _claim_video(self, name: str) -> Path:
+        return self._out.claim(f"{SAVE_FOLDERS['overlay']}/{name}.mp4")
 
     def append(self, line: bytes) -> None:
         if self._written and self._written + len(line) > self._rotate_bytes:

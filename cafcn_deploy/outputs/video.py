@@ -1,52 +1,87 @@
-"""One source's overlay video."""
+"""One source's overlay video: H.264 in MP4, with each frame at its own time."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import cv2
+import numpy as np
 
-from cafcn_deploy.choices import SAVE_FOLDERS
 from cafcn_deploy.errors import OutputError
-from cafcn_deploy.inputs.sources import opencv_path
-from cafcn_deploy.outputs.ledger import OutputFolder
 from cafcn_deploy.types import Pixels
 
 LIVE_SECONDS = 600
-"""An MP4 plays only once it is closed, so this is the most that a power cut can take."""
+"""How long each file of a live source is."""
+_TICK = Fraction(1, 90_000)
+_USUAL_TICKS = 3000
+_LONGEST_SIDE = 16_384  # the encoder's limit
+# Written in fragments, so that a killed run's file plays. Closing it makes it an ordinary MP4, which seeks faster.
+_CONTAINER = {"movflags": "hybrid_fragmented+default_base_moof", "frag_duration": "500000", "flush_packets": "1"}
+# The colours are tagged as OpenCV converts them: sRGB, through BT.601's matrix.
+_ENCODER = {"preset": "ultrafast", "tune": "zerolatency", "crf": "21", "g": "60"}
+_ENCODER |= {"colorspace": "smpte170m", "color_primaries": "bt709", "color_trc": "iec61966-2-1", "color_range": "tv"}
 
 
 class OverlayVideo:
-    """Each file is named after its first frame. A new one starts when the frame size changes."""
+    """`claim` gives the path for a file that starts at the named frame. A new frame size starts a new file."""
 
-    def __init__(self, out: OutputFolder, rate: float, live: bool) -> None:
-        # MPEG-4 counts time in 16 bits, which a rate with more digits overflows.
-        self._out, self._rate = out, max(0.01, round(rate, 2 if rate < 600 else 0))
-        self._most_frames = LIVE_SECONDS * rate if live else float("inf")
-        self._open: tuple[cv2.VideoWriter, Path] | None = None
-        self._size, self._count = (0, 0), 0
+    def __init__(self, claim: Callable[[str], Path], live: bool) -> None:
+        self._claim, self._live = claim, live
+        self._file: _File | None = None
 
-    def add(self, name: str, overlay: Pixels) -> None:
-        size = overlay.shape[1], overlay.shape[0]
-        if self._open is None or size != self._size or self._count >= self._most_frames:
+    def add(self, name: str, overlay: Pixels, seconds: float, pixel_aspect: Fraction | int = 1) -> None:
+        file, size = self._file, (overlay.shape[1], overlay.shape[0])
+        if file is None or size != file.size or (self._live and seconds - file.start >= LIVE_SECONDS):
+            start = seconds if self._live or file else 0  # a recording's overlay keeps the recording's times
             self.close()
-            path = self._out.claim(f"{SAVE_FOLDERS['overlay']}/{name}.mp4")
-            # The one encoder that every build of OpenCV has.
-            writer = cv2.VideoWriter(
-                opencv_path(path), cv2.CAP_FFMPEG, cv2.VideoWriter.fourcc(*"mp4v"), self._rate, size
-            )
-            if not writer.isOpened():
-                raise OutputError(f"{path}: cannot write a {size[0]}×{size[1]} video here")
-            self._open, self._size, self._count = (writer, path), size, 0
-        self._open[0].write(cv2.cvtColor(overlay, cv2.COLOR_RGB2BGR))
-        self._count += 1
+            file = self._file = _File(self._claim(name), size, start, Fraction(pixel_aspect))
+        file.add(overlay, seconds)
 
     def close(self) -> None:
-        if self._open is None:
-            return
-        (writer, path), self._open = self._open, None
-        writer.release()
-        # The writer reports no errors, so a full disk shows only here.
-        written = cv2.VideoCapture(opencv_path(path), cv2.CAP_FFMPEG)
-        count = written.get(cv2.CAP_PROP_FRAME_COUNT)
-        written.release()
-        if count < self._count:
-            raise OutputError(f"{path}: could not be written whole; is the disk full?")
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+
+class _File:
+    def __init__(self, path: Path, size: tuple[int, int], start: float, pixel_aspect: Fraction) -> None:
+        self.size, self.start, self._path = size, start, path
+        self._ticks, self._interval = -1, _USUAL_TICKS
+        if max(size) > _LONGEST_SIDE:
+            raise OutputError(f"{path}: cannot write a {size[0]}×{size[1]} video")
+        with self._writing():
+            self._container = av.open(f"file:{path.absolute()}", "w", "mp4", container_options=_CONTAINER)
+            self._stream = self._container.add_stream("libx264", 30, dict(_ENCODER))
+            # Browsers play only 4:2:0, whose sides are even.
+            self._stream.width, self._stream.height = (side + side % 2 for side in size)
+            self._stream.time_base = self._stream.codec_context.time_base = _TICK
+            self._stream.codec_context.sample_aspect_ratio = pixel_aspect
+
+    def add(self, overlay: Pixels, seconds: float) -> None:
+        ticks = 0 if self._ticks < 0 else max(self._ticks + 1, round((seconds - self.start) / _TICK))
+        self._ticks, self._interval = ticks, ticks - self._ticks if ticks else _USUAL_TICKS
+        width, height = self.size
+        padded = cv2.copyMakeBorder(overlay, 0, height % 2, 0, width % 2, cv2.BORDER_REPLICATE)
+        planes = np.asarray(cv2.cvtColor(padded, cv2.COLOR_RGB2YUV_I420), np.uint8)
+        frame = av.VideoFrame.from_numpy_buffer(planes, "yuv420p")
+        frame.pts, frame.time_base = ticks, _TICK
+        with self._writing():
+            self._mux(frame)
+
+    def close(self) -> None:
+        with self._writing(), self._container:
+            self._mux(None)
+
+    def _mux(self, frame: av.VideoFrame | None) -> None:
+        for packet in self._stream.encode(frame):
+            packet.duration = self._interval  # a guess, which the next frame's time corrects
+            self._container.mux(packet)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except av.FFmpegError as error:
+            raise OutputError(f"{self._path}: {error.strerror}") from error

@@ -125,7 +125,7 @@ def test_a_users_own_file_is_not_overwritten(cli, video, tmp_path):
     ("arguments", "message"),
     [
         (["--video", "gone.mp4"], "gone.mp4: no such file"),
-        (["--video", "."], "is a folder"),
+        (["--video", "."], ".: no photos here"),
         (["--video", "a.mp4", "--watch", "."], "give one of"),
         (["--video", "a.mp4", "--fps", "0"], "above 0"),
         (["--video", "a.mp4", "--resume"], "--resume needs"),

@@ -5,7 +5,6 @@ from datetime import datetime
 
 import pytest
 
-from cafcn_deploy.inputs import sources
 from cafcn_deploy.inputs.feed import Feed
 from cafcn_deploy.inputs.sources import video_source
 
@@ -41,7 +40,7 @@ def test_a_source_that_never_opens_fails_without_its_password(cli, predictor, rt
     if fault == "no server":
         rtsp.kill()
     done = cli("run", "--video", url, "--out", tmp_path, status=2, env=os.environ | TALKATIVE)
-    assert f"rtsp://127.0.0.1:{rtsp.port}/line: no video came" in done.stderr
+    assert "rtsp://127.0.0.1: no video came" in done.stderr
     assert rtsp.password not in done.stdout + done.stderr
 
 
@@ -67,7 +66,7 @@ def test_a_slow_reader_gets_the_newest_frame_and_the_rest_are_counted(rtsp, unti
 
 
 def test_a_server_that_hangs_counts_as_lost(rtsp, until, monkeypatch):
-    monkeypatch.setattr(sources, "READ_TIMEOUT_MS", 500)
+    monkeypatch.setattr("cafcn_deploy.inputs.video.READ_TIMEOUT", 0.5)
     with Feed([video_source(rtsp.url)]) as feed:
         next(filter(None, feed.steps()))
         rtsp.process.send_signal(signal.SIGSTOP)
