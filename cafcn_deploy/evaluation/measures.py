@@ -1,13 +1,10 @@
-"""The measures that count pixels at each threshold, and those that look at edges.
-
-The first kind give PySODMetrics' values from one pair of histograms, several times faster than it does.
-"""
+"""The measures of saliency, which give PySODMetrics' values several times faster, and those that look at edges."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import cv2
 import numpy as np
-from scipy.ndimage import distance_transform_edt  # type: ignore[import-untyped, unused-ignore]
 
 from cafcn_deploy.types import Array, Pixels
 
@@ -82,20 +79,58 @@ def count(mask: Pixels, truth: Array) -> tuple[Counts, Counts]:
     return Counts(hits, false_alarms, *sizes), adaptive
 
 
+def s_measure(stretched: Array, truth: Array) -> float:
+    """Fan et al., 2017: half for how uniform object and background are, half for the structure of four quarters."""
+    share = truth.mean()
+    if share in (0, 1):
+        return float(stretched.mean() if share else 1 - stretched.mean())
+    uniformity = share * _uniformity(stretched[truth]) + (1 - share) * _uniformity(1 - stretched[~truth])
+    row, column = (round(indices.mean()) + 1 for indices in np.nonzero(truth))
+    quarters = product((np.s_[:row], np.s_[row:]), (np.s_[:column], np.s_[column:]))
+    structure = sum(truth[at].size * _similarity(stretched[at], truth[at]) for at in quarters if truth[at].size)
+    return max(0.0, float(uniformity + structure / truth.size) / 2)
+
+
+def _uniformity(values: Array) -> float:
+    mean, spread = values.mean(), values.std(ddof=1) if values.size > 1 else 0
+    return float(2 * mean / (mean**2 + 1 + spread + _EPSILON))
+
+
+def _similarity(predicted: Array, truth: Array) -> float:
+    """SSIM without its constants."""
+    x, y = predicted.mean(), truth.mean()
+    across, down = predicted - x, truth - y
+    pixels = truth.size - 1 + _EPSILON
+    agreement = 4 * x * y * (across * down).sum() / pixels
+    most = (x**2 + y**2) * ((across**2).sum() + (down**2).sum()) / pixels
+    return float(agreement / (most + _EPSILON) if agreement else most == 0)
+
+
 def weighted_f(stretched: Array, truth: Array) -> float:
-    """Margolin et al., 2014. Only the object's box needs the slow search for each pixel's nearest object pixel."""
+    """Margolin et al., 2014."""
     if not truth.any():
         return 0
     x, y, width, height = cv2.boundingRect(truth.astype(np.uint8))
     box = np.s_[max(y - 3, 0) : y + height + 3, max(x - 3, 0) : x + width + 3]
     missed, inside = 1 - stretched[box], truth[box]
-    nearest = distance_transform_edt(~inside, return_distances=False, return_indices=True)
-    smoothed = cv2.GaussianBlur(missed[tuple(nearest)], (7, 7), 5, borderType=cv2.BORDER_CONSTANT)
+    smoothed = cv2.GaussianBlur(_spread_out(missed, inside), (7, 7), 5, borderType=cv2.BORDER_CONSTANT)
     hits = (1 - np.minimum(missed, smoothed)[inside]).sum()
     distance = cv2.distanceTransform((~truth).astype(np.uint8), cv2.DIST_L2, cv2.DIST_MASK_PRECISE)
     false_alarms = (stretched * (2 - np.exp2(distance / -5)))[~truth].sum()
     recall, precision = hits / inside.sum(), hits / (hits + false_alarms + _EPSILON)
     return float(2 * recall * precision / (recall + precision + _EPSILON))
+
+
+def _spread_out(values: Array, inside: Array) -> Array:
+    """Each pixel that the blur reaches from the object takes the value of the object's nearest pixel."""
+    spread, padded = values.copy(), np.pad(inside, 4)
+    rows, columns = np.nonzero(cv2.dilate(inside.astype(np.uint8), np.ones((7, 7), np.uint8)) > inside)
+    # Ties go to the left and then up, as in SciPy, which PySODMetrics uses.
+    for right, down in sorted(product(range(-4, 5), repeat=2), key=lambda step: step[0] ** 2 + step[1] ** 2):
+        hit = padded[rows + down + 4, columns + right + 4]
+        spread[rows[hit], columns[hit]] = values[rows[hit] + down, columns[hit] + right]
+        rows, columns = rows[~hit], columns[~hit]
+    return spread
 
 
 def iou(a: Array, b: Array) -> float:

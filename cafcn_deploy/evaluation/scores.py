@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import py_sod_metrics as sod
 
 from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
@@ -34,8 +33,8 @@ def score(sample: Sample, mask: Pixels) -> Scored:
     stretched, found = measures.stretched_levels(mask)[mask], mask > 127
     swept, adaptive = measures.count(mask, truth)
     values = {
-        "s_measure": sod.Smeasure().cal_sm(stretched, truth),
-        "mae": sod.MAE().cal_mae(stretched, truth),
+        "s_measure": measures.s_measure(stretched, truth),
+        "mae": np.abs(stretched - truth).mean(),
         "adaptive_f": adaptive.f_measure[0],
         "adaptive_e": adaptive.e_measure[0],
         "weighted_f": measures.weighted_f(stretched, truth),
