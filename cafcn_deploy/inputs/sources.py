@@ -16,6 +16,7 @@ from cafcn_deploy.inputs.sequence import SequenceReader
 from cafcn_deploy.inputs.urls import is_url, redact, resembles_url
 
 _CSI = re.compile(r"csi:?([0-9]*)", re.IGNORECASE)
+_FROM_ENVIRONMENT = "env:"  # every user of a machine can read its command lines
 _TO_APPSINK = "videoconvert ! video/x-raw,format=BGR ! appsink drop=true max-buffers=1 sync=false"
 
 
@@ -47,6 +48,11 @@ class Source:
 
 
 def video_source(text: str, fps: float | None = None) -> Source:
+    if text.startswith(_FROM_ENVIRONMENT):
+        name = text.removeprefix(_FROM_ENVIRONMENT)
+        text = os.environ.get(name, "")
+        if not text:
+            raise InputError(f"the environment variable {redact(name) if resembles_url(name) else name} is not set")
     if text.lower().startswith("file://"):
         from urllib.request import url2pathname
 
@@ -69,7 +75,7 @@ def camera_source(text: str, size: tuple[int, int] | None = None, fps: float | N
         return Source("device", f"camera {text}", int(text), size, fps)
     if text.startswith("/dev/"):
         return Source("device", text, _for_opencv(text, text), size, fps)
-    if is_url(text):
+    if is_url(text) or text.startswith(_FROM_ENVIRONMENT):
         return video_source(text, fps)
     if csi := _CSI.fullmatch(text):
         # A sensor that is slowed down lengthens its exposure, so a low rate is reached by skipping frames.

@@ -38,6 +38,13 @@ def test_a_mistyped_url_is_not_quoted_either(text):
     assert "secret" not in str(raised.value)
 
 
+def test_a_url_may_be_kept_off_the_command_line(monkeypatch):
+    with pytest.raises(InputError, match="DOOR is not set"):
+        video_source("env:DOOR")
+    monkeypatch.setenv("DOOR", "rtsp://admin:secret@cam/line")
+    assert camera_source("env:DOOR") == video_source("rtsp://admin:secret@cam/line")
+
+
 def test_cameras_are_told_apart(monkeypatch):
     monkeypatch.setattr(camera, "has_backend", lambda _: True)
     assert camera_source("2").target == 2
