@@ -26,7 +26,7 @@ def open_dataset(root: Path, training: bool = False) -> Dataset:
     parts, samples = discovery.read()
     left_out = discovery.left_out.lines()
     if not samples:
-        raise InputError(f"{root}: {'; '.join([_why_empty(root, bool(parts)), *left_out])}")
+        raise InputError(f"{root}: {'; '.join([_why_empty(root, bool(parts or left_out)), *left_out])}")
     natural = natsort_keygen()
     order = {group: (natural(group), group) for group in {sample.group for sample in samples}}
     samples = sorted(with_distinct_stems(samples), key=lambda sample: order[sample.group])
@@ -60,7 +60,7 @@ def _summary(samples: list[Sample]) -> str:
 
 def _why_empty(root: Path, recognised: bool) -> str:
     if recognised:
-        return "no labelled photos (an export must include its photos)"
+        return "no labelled photos to use"
     if root.is_dir() and any(root.glob("task-*-annotation-*")):
         return "Label Studio's brush export does not name the photos; export JSON, and put the photos beside it"
     return (

@@ -53,7 +53,7 @@ class LeftOut:
         self.examples.setdefault((kind, reason), str(example))
 
     def not_a_region(self, shape: str, file: Path) -> None:
-        self.add("objects", f"a {shape} marks no region", file)
+        self.add("objects", f"the shape `{shape}` marks no region", file)
 
     def held_out(self, split: Path) -> None:
         self.add("splits", "kept for testing", split)

@@ -17,7 +17,7 @@ def recognises(document: Any) -> bool:
 
 def read(document: Any, file: Path, left_out: LeftOut) -> list[LabelledPhoto]:
     with parsing(file, "COCO instance annotations"):
-        names = {str(category["id"]): str(category["name"]) for category in document["categories"]}
+        names = {str(category["id"]): str(category["name"] or category["id"]) for category in document["categories"]}
         listed = {str(image["id"]) for image in document["images"]}
         if len(listed) < len(document["images"]):
             raise ValueError("several images have the same id")
@@ -64,7 +64,7 @@ def _finder(document: Any, file: Path, left_out: LeftOut) -> PhotoFinder:
 def _annotation(entry: Any, label: str) -> Annotation:
     box = None
     if entry.get("bbox"):
-        x, y, width, height = map(float, entry["bbox"])
+        x, y, width, height = as_points(entry["bbox"]).ravel().tolist()
         box = x, y, width, height
         attributes = entry.get("attributes")
         if isinstance(attributes, dict) and attributes.get("rotation"):  # CVAT's

@@ -1,6 +1,7 @@
 """Works out which layout or export a folder holds, and reads it."""
 
 import json
+import os
 import xml.etree.ElementTree as ElementTree
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,11 +43,13 @@ class Discovery:
     def read(self) -> tuple[list[Part], list[Sample]]:
         parts = self._read_file(self._root) if self._root.is_file() else self._search(self._root, _DEEPEST)
         labelled = [one for part in parts for one in part.labelled]
+        if self._training:
+            labelled = self._for_training(labelled)
         return parts, [sample for part in parts for sample in part.samples] + collect(labelled, self.left_out)
 
     def _read_file(self, file: Path) -> list[Part]:
         if file.suffix.lower() in (".yaml", ".yml"):
-            return [self._read_yolo(file.parent, file)]
+            return [Part(file.parent, "YOLO", labelled=yolo.read(file.parent, file, self.left_out))]
         what = "COCO, CVAT, Label Studio, LabelMe or PASCAL VOC annotations"
         if parts := self._read_documents([file]):
             return parts
@@ -62,6 +65,12 @@ class Discovery:
         return self._joined(folder, {one: parts for one, parts in found.items() if parts})
 
     def _read_folder(self, folder: Path) -> list[Part]:
+        maps = label_maps.read(folder, self.left_out)
+        if any(one.annotations for one in maps):
+            return [Part(folder, "label maps", labelled=maps)]
+        # Before `masks/`, which beside an export may hold a model's guesses.
+        if parts := self._read_documents(self._label_files(folder)):
+            return parts
         if folders := layouts.find_folders(folder):
             if msrc.is_original(folders[1]):
                 return [Part(folder, "MSRC-v2", msrc.read(*folders, self.left_out))]
@@ -70,26 +79,24 @@ class Discovery:
         for saved in (folder / "labels/coco.json", folder / "labels/yolo/data.yaml"):  # as `run --save` leaves them
             if saved.is_file():
                 return self._read_file(saved)
-        maps = label_maps.read(folder, self.left_out)
-        if any(one.annotations for one in maps):
-            return [Part(folder, "label maps", labelled=maps)]
-        if parts := self._read_documents(self._label_files(folder)):
-            return parts
-        names = yolo.find_names(folder)
-        if names or yolo.has_tree(folder):
-            # A split of an export keeps its names one folder up.
-            part = self._read_yolo(folder, names or yolo.find_names(folder.resolve().parent))
-            return [part] if part.labelled or yolo.has_tree(folder) else []
-        return []
+        names, has_tree = yolo.find_names(folder), yolo.has_tree(folder)
+        if not names and not has_tree:
+            return []
+        # A split of an export keeps its names one folder up.
+        labelled = yolo.read(folder, names or yolo.find_names(folder.resolve().parent), self.left_out)
+        return [Part(folder, "YOLO", labelled=labelled)] if labelled or has_tree else []
 
-    def _read_yolo(self, folder: Path, names: Path | None) -> Part:
-        labelled = yolo.read(folder, names, self.left_out)
-        splits = [split_of(_below(one.file.parent, folder)) for one in labelled]
-        if self._training and "train" in splits:
-            for held in sorted({one.file.parent for one, s in zip(labelled, splits, strict=True) if _is_held(s)}):
-                self.left_out.held_out(held)
-            labelled = [one for one, split in zip(labelled, splits, strict=True) if not _is_held(split)]
-        return Part(folder, "YOLO", labelled=labelled)
+    def _for_training(self, labelled: list[LabelledPhoto]) -> list[LabelledPhoto]:
+        """One label file or tree may cover every split, which the photos' folders then tell apart."""
+        folders = {one.photo.parent: one.photo.absolute().parent for one in labelled}
+        top = os.path.commonpath(list(folders.values())) if folders else ""
+        splits = {folder: split_of(absolute.relative_to(top).parts) for folder, absolute in folders.items()}
+        if "train" not in splits.values():
+            return labelled
+        for folder, split in splits.items():
+            if _is_held(split):
+                self.left_out.held_out(folder)
+        return [one for one in labelled if not _is_held(splits[one.photo.parent])]
 
     def _label_files(self, folder: Path) -> list[Path]:
         inner = [one for one in list_subfolders(folder) if one.name.lower() == "annotations"]
@@ -151,7 +158,3 @@ def _load(file: Path) -> Any:
 
 def _is_held(split: str | None) -> bool:
     return split in ("val", "test")
-
-
-def _below(path: Path, folder: Path) -> Sequence[str]:
-    return path.relative_to(folder).parts if path.is_relative_to(folder) else path.parts[-2:]

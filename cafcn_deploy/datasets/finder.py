@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from cafcn_deploy.datasets.annotations import LeftOut
 from cafcn_deploy.inputs.folders import PHOTO_SUFFIXES, list_photos, walk_folders
 
-_SPLIT = re.compile(r"(?:.*_)?(train|val|test)(?:ing|id|idation)?\d*", re.IGNORECASE)
+_SPLIT = re.compile(r"(?:.*_)?(train|val|test)(?:ing|id|idation)?\d*(?:_data)?", re.IGNORECASE)
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")  # Label Studio's
 _NOT_PHOTOS = re.compile(r"segmentation(class|object).*|.*visuali[sz]ations?|masks|overlays|cutouts")
 

@@ -79,7 +79,13 @@ def _labelled(photo: Path, file: Path, objects: Path | None, classes: dict[int, 
         for number in [None] if numbers is None else np.unique(numbers[region]).tolist():
             box = mask_bounds(region if numbers is None else region & (numbers == number))
             raster = partial(_read_region, (file, by_colour, value), (objects, False, number))
-            annotations.append(Annotation(name or f"class {value}", box, rasters=[raster]))
+            annotations.append(
+                Annotation(
+                    name or (f"class {value}" if value <= _MOST_UNNAMED else f"colour {value:06x}"),
+                    box,
+                    rasters=[raster],
+                )
+            )
     size = values.shape[1], values.shape[0]
     return LabelledPhoto(photo, file, annotations, size, separates_objects=objects is not None)
 

@@ -198,6 +198,20 @@ def test_an_export_gives_its_box(tmp_path, name):
         without_boxes(open_dataset(tmp_path))
 
 
+def test_training_leaves_out_the_other_splits_of_one_tree(tmp_path):
+    write(tmp_path / "data.yaml", "names: [x, cup]")
+    for split in ("train", "val"):
+        photo(tmp_path / f"images/{split}/a.jpg")
+        write(tmp_path / f"labels/{split}/a.txt", yolo(0))
+    assert len(open_dataset(tmp_path).samples) == 2
+    assert [one.photo.parent.name for one in open_dataset(tmp_path, training=True).samples] == ["train"]
+
+
+def test_an_export_comes_before_the_masks_of_a_run_beside_it(tmp_path):
+    files = {"result.json": coco(), "masks/a.png": Image.fromarray(~MASK)}
+    assert np.array_equal(export(tmp_path, "images/a.jpg", files).read_mask(), MASK)
+
+
 def test_labelme_may_hold_its_photo(tmp_path, monkeypatch):
     monkeypatch.setenv("CAFCN_CACHE", str(tmp_path / "cache"))
     write(tmp_path / "set/a.json", labelme() | {"imageData": encoded(Image.new("RGB", (WIDTH, HEIGHT)))})
