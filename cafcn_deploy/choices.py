@@ -6,11 +6,14 @@ BackendName = Literal["auto", "tensorrt", "tensorrt-rtx", "openvino", "onnxrunti
 Precision = Literal["auto", "fp32", "fp16", "bf16", "int8"]
 Attention = Literal["auto", "plugin", "native"]
 
-SAVE_FOLDERS = {
-    "mask": "masks",
-    "overlay": "overlays",
-    "cutout": "cutouts",
-    "sheet": "sheets",
-    "attention": "attention",
+SINKS = {
+    "mask": "pictures:Masks",
+    "overlay": "overlays:Overlays",
+    "cutout": "pictures:Cutouts",
+    "sheet": "sheets:Sheets",
+    "attention": "pictures:HeatMaps",
+    "coco": "coco:Coco",
+    "yolo": "yolo:Yolo",
+    "review": "review:Review",
 }
-"""What `--save` takes, and the subfolder that each goes to."""
+"""What `--save` takes, and the class in `outputs/sinks/` that writes each."""

@@ -75,3 +75,16 @@ def dataset(tmp_path_factory):
             picture.save(root / f"images/{name}/{index}.jpg")
             masks[name].save(root / f"masks/{name}/{index}.png")
     return root
+
+
+@pytest.fixture(scope="session")
+def views():
+    """Three photos of each of the composed objects."""
+    import compose
+    from skimage import data
+
+    backgrounds = data.gravel, data.rocket, data.brick
+    return {
+        name: [compose.compose(b, [(name, 200 + 30 * n, 180, 240, 10 * n)])[0] for n, b in enumerate(backgrounds)]
+        for name in compose.OBJECTS
+    }

@@ -108,16 +108,45 @@ def test_files_that_are_not_ours_are_never_replaced(cli, groups, tmp_path, their
     assert path.read_text() == "drawn by hand"
 
 
-def test_a_second_run_leaves_nothing_stale_and_deletes_nothing_else(cli, group, tmp_path):
+def test_a_second_run_moves_the_first_aside_and_overwrite_deletes_it(cli, group, tmp_path):
     out = tmp_path / "out"
     cli("run", "--group", group, "--out", out, "--save", "mask,overlay")
     (out / "notes.txt").write_text("mine")
     (out / "masks/notes.txt").write_text("mine too")
     (out / "overlays/3-cat.jpg").write_text("edited")
     (group / "1-table.jpg").unlink()
-    cli("run", "--group", group, "--out", out)
+    first = {path: data for path, data in contents(out).items() if path[0] != "." and "notes" not in path}
+    done = cli("run", "--group", group, "--out", out)
+    (earlier,) = (out / "earlier").iterdir()
+    assert done.stderr.count(str(earlier)) == 1 and contents(earlier).items() >= first.items()
     assert names(out / "masks") == {f"{photo.stem}.png" for photo in group.iterdir()} | {"notes.txt"}
-    assert names(out / "overlays") == {"3-cat.jpg"} and (out / "notes.txt").exists()
+    cli("run", "--group", group, "--out", out, "--save", "none", "--overwrite", "--min-score", "1", "--threads", "1")
+    assert names(out / "earlier") == {earlier.name} and names(out / "masks") == {"notes.txt"}
+    assert names(out) == {".cafcn", "earlier", "masks", "notes.txt", "results.jsonl"}
+
+
+def test_several_references_are_several_objects(cli, group, tmp_path, read_results):
+    (tmp_path / "cup").mkdir()
+    for name in ("4-rocket.jpg", "7-gravel.jpg"):
+        shutil.copy(group / name, tmp_path / "cup")
+    out, references = tmp_path / "out", ["--reference", tmp_path / "cup", "--reference", group / "8-no-cup.jpg"]
+    cli("run", "--group", group, "--out", out, *references, "--save", "mask,overlay")
+    lines = read_results(out)
+    assert [line["object"] for line in lines] == ["cup", "8-no-cup"] * 8
+    assert [line["present"] for line in lines[6:8] + lines[-2:]] == [True, False, False, True]
+    assert len(names(out / "masks/cup")) == len(names(out / "masks/8-no-cup")) == len(names(out / "overlays")) == 8
+    done = cli("run", "--group", group, "--out", out, *references, *references[:2], status=2)
+    assert "two objects are named cup" in done.stderr
+
+
+def test_a_closed_pipe_ends_the_run_quietly(groups, tmp_path, read_results):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "cafcn_deploy", "run", "--groups", groups, "--out", tmp_path / "out", "--stdout"]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, text=True)
+    os.close(writer)
+    (line,) = done.stderr.splitlines()
+    assert (done.returncode, len(read_results(tmp_path / "out"))) == (141, 1) and "output was closed" in line
 
 
 def test_outputs_cannot_be_the_inputs_of_a_run_that_replaces_them(cli, group, tmp_path):

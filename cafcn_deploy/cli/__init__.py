@@ -1,19 +1,16 @@
 """The `cafcn-deploy` command. Each subcommand imports what it needs only when it runs."""
 
 import logging
-import os
-import signal
 import sys
-import warnings
 from typing import Annotated
 
 import typer
 
 from cafcn_deploy import __version__
 from cafcn_deploy.cli import bench, build_engine, doctor, evaluate, export, run, train
-from cafcn_deploy.cli.leaving import leaving_quickly
 from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
 from cafcn_deploy.errors import CafcnError
+from cafcn_deploy.process import fast_exit, set_up_command
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run")(run.command)
@@ -45,11 +42,8 @@ def main() -> None:
     log = logging.getLogger("cafcn_deploy")
     log.addHandler(Handler())
     log.setLevel(logging.INFO)
-    warnings.filterwarnings("ignore", module="PIL")  # what matters in a photo is an error that names it
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
-    # Our own threads fill the cores, and NumPy's idle ones would spin beside them at start-up.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    with leaving_quickly():
+    set_up_command()
+    with fast_exit():
         try:
             app(prog_name="cafcn-deploy")
         except (CafcnError, OSError) as error:

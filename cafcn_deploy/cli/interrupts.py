@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 INTERRUPTED = 130
@@ -11,8 +11,8 @@ _ECHO_SECONDS = 1.0  # `timeout` and launchers deliver one signal twice
 
 
 @contextmanager
-def stopping_on_signal(stop: threading.Event) -> Iterator[None]:
-    """Ctrl-C, SIGTERM or a closed terminal sets `stop`. A second one does not wait."""
+def stopping_on_signal(stop: Callable[[], None]) -> Iterator[None]:
+    """Ctrl-C, SIGTERM or a closed terminal calls `stop`. A second one does not wait."""
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
     heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]  # as under nohup
     received: list[float] = []
@@ -21,8 +21,8 @@ def stopping_on_signal(stop: threading.Event) -> Iterator[None]:
         received.append(time.monotonic())
         if received[-1] - received[0] > _ECHO_SECONDS:
             raise KeyboardInterrupt
-        # From a thread, since the code that was interrupted may hold the event's lock.
-        threading.Thread(target=stop.set).start()
+        # From a thread, since the code that was interrupted may hold a lock that it needs.
+        threading.Thread(target=stop).start()
 
     before = {number: signal.signal(number, on_signal) for number in heeded}
     try:

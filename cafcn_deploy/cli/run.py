@@ -1,13 +1,19 @@
-"""`cafcn-deploy run`: its options. The work is in run_photos, run_stream and run_watch."""
+"""`cafcn-deploy run`: its options, and the job that they make. `run_jobs` shows how the job goes."""
 
+import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from cafcn_deploy.choices import SINKS
 from cafcn_deploy.cli import options
-from cafcn_deploy.cli.run_settings import RunSettings, StreamSettings, parse_save, parse_size
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.jobs.options import Output, require_positive
+from cafcn_deploy.process import use_one_opencv_thread
+
+if TYPE_CHECKING:
+    from cafcn_deploy.predictor import Predictor
 
 
 def command(
@@ -18,16 +24,20 @@ def command(
         list[str] | None, typer.Option(help="A number, a /dev path, csi, csi:N or a GStreamer pipeline. May repeat.")
     ] = None,
     watch: Annotated[Path | None, typer.Option(help="A folder in which each new subfolder is a group.")] = None,
-    reference: Annotated[Path | None, typer.Option(help="Photos of the object to find; they become the group.")] = None,
-    out: Annotated[Path, typer.Option(help="Where results go. An earlier run's are replaced.")] = Path("cafcn-out"),
-    save: Annotated[
-        str | None,
-        typer.Option(help="Any of mask,overlay,cutout,sheet,attention, or none. [default: mask; none for streams]"),
+    reference: Annotated[
+        list[Path] | None, typer.Option(help="A photo or a folder of an object to find. Repeat it for several objects.")
     ] = None,
+    out: Annotated[Path, typer.Option(help="Where results go. Earlier ones move to its earlier/.")] = Path("cafcn-out"),
+    save: Annotated[
+        str | None, typer.Option(help=f"Any of {', '.join(SINKS)}, or none. [default: mask; none for streams]")
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the earlier results in --out.")] = False,
+    resume: Annotated[bool, typer.Option("--resume", help="Keep the groups that the last run finished.")] = False,
     refine: Annotated[bool, typer.Option("--refine", help="Fit masks to each photo's own edges.")] = False,
+    min_score: Annotated[float, typer.Option(help="The score below which an object is absent.")] = 0.5,
     threshold: Annotated[float, typer.Option(help="The probability above which a pixel is in `area` and `box`.")] = 0.5,
     bank: Annotated[int | None, typer.Option(help="The most references a picture is compared with.")] = None,
-    resume: Annotated[bool, typer.Option("--resume", help="Keep the groups that the last run finished.")] = False,
+    no_smooth: Annotated[bool, typer.Option("--no-smooth", help="Do not average a stream over time.")] = False,
     stdout: Annotated[bool, typer.Option("--stdout", help="Also print the lines of results.jsonl.")] = False,
     camera_size: Annotated[str | None, typer.Option(metavar="WxH", help="The frame size to ask cameras for.")] = None,
     fps: Annotated[float | None, typer.Option(help="The most frames a second to take from each source.")] = None,
@@ -36,8 +46,10 @@ def command(
     preview_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="The page's port; 0 takes a free one. [default: 8765]")
     ] = None,
-    rotate_mb: Annotated[float, typer.Option(help="The size at which a live source's results rotate.")] = 64,
+    rotate_mb: Annotated[float, typer.Option(help="The size at which a live source's results are compressed.")] = 64,
+    keep_rotated: Annotated[int | None, typer.Option(help="How many of those files to keep. [default: all]")] = None,
     settle: Annotated[float, typer.Option(help="The seconds that a watched subfolder must stay unchanged.")] = 2,
+    threads: Annotated[int | None, typer.Option(help="Worker threads. [default: the usable cores, up to 16]")] = None,
     model: options.Model = "edge",
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
@@ -53,30 +65,63 @@ def command(
     for option, given, fits, needed in [
         ("--camera-size", camera_size is not None, camera, "--camera"),
         ("--fps", fps is not None, streams, "--video or --camera"),
+        ("--no-smooth", no_smooth, streams, "--video or --camera"),
         ("--preview", previews, streams, "--video or --camera"),
         ("--resume", resume, not streams, "--group, --groups or --watch"),
     ]:
         if given and not fits:
             raise InputError(f"{option} needs {needed}")
-    for option, value in [("--fps", fps), ("--rotate-mb", rotate_mb), ("--settle", settle)]:
-        if value is not None and not 0 < value < float("inf"):
-            raise InputError(f"{option} must be a number above 0, not {value:g}")
-    kinds = parse_save(save or ("none" if streams else "mask"))
-    settings = RunSettings(model, backend, precision, threshold, refine, bank, reference, out, kinds, stdout)
+    require_positive("--settle", settle)
+    output = Output(out, save or None, overwrite, rotate_mb, keep_rotated)
+    size = None if camera_size is None else _parse_size(camera_size)
+
+    from cafcn_deploy.cli import run_jobs
+    from cafcn_deploy.jobs.targets import named_by_path
+
+    def open_predictor() -> "Predictor":
+        from cafcn_deploy.predictor import Predictor
+
+        use_one_opencv_thread()
+        return Predictor(
+            model,
+            backend=backend,
+            precision=precision,
+            threshold=threshold,
+            min_score=min_score,
+            refine=refine,
+            bank=bank,
+            threads=threads,
+        )
+
+    references, report = named_by_path(reference or []), run_jobs.Report(out, stdout)
     if streams:
-        size = None if camera_size is None else parse_size(camera_size)
+        from cafcn_deploy.jobs.stream import StreamJob
+
+        job = StreamJob(
+            video or [],
+            output,
+            references,
+            cameras=camera or [],
+            camera_size=size,
+            fps=fps,
+            smooth=not no_smooth,
+            paced=previews,
+        )
         address = preview_host or "127.0.0.1", 8765 if preview_port is None else preview_port
-        stream = StreamSettings(video or [], camera or [], size, fps, address if previews else None, rotate_mb * 1e6)
-        from cafcn_deploy.cli.run_stream import run_stream
+        raise typer.Exit(run_jobs.run_stream(job, open_predictor(), report, address if previews else None))
+    if watch is not None:
+        from cafcn_deploy.jobs.watch import WatchJob
 
-        raise typer.Exit(run_stream(stream, settings))
-    if watch:
-        from cafcn_deploy.cli.run_watch import run_watch
+        watching = WatchJob(watch, output, references, settle=settle, resume=resume)
+        raise typer.Exit(run_jobs.run_watch(watching, open_predictor(), report))
+    from cafcn_deploy.jobs.photos import PhotoJob
 
-        raise typer.Exit(run_watch(watch, settle, settings, resume))
-    from cafcn_deploy.cli.run_photos import one_folder, run_photos, subfolders
+    photos = PhotoJob(group or groups or "", output, references, subfolders=groups is not None, resume=resume)
+    raise typer.Exit(run_jobs.run_photos(photos, open_predictor(), report))
 
-    if group:
-        raise typer.Exit(run_photos(one_folder(group), settings, resume))
-    if groups:
-        raise typer.Exit(run_photos(subfolders(groups), settings, resume))
+
+def _parse_size(text: str) -> tuple[int, int]:
+    size = re.fullmatch(r"([1-9][0-9]{0,4})[xX×]([1-9][0-9]{0,4})", text)
+    if not size:
+        raise InputError(f"--camera-size takes WIDTHxHEIGHT, such as 1280x720, not {text}")
+    return int(size[1]), int(size[2])

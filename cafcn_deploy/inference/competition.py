@@ -11,6 +11,7 @@ from cafcn_deploy.soft_mask import SoftMask, above, intersection, reproject, sli
 from cafcn_deploy.types import Array
 
 _MOST_CONTESTED = 0.5  # a region that loses more of itself than this is the winner's object, seen again
+_LEAST_KEPT = 0.25  # an object left with less of its mask owed its score to what it lost
 _SUREST = 0.99  # a mean probability above this says nothing more
 _FRINGE = np.ones((5, 5), np.uint8)
 
@@ -28,7 +29,7 @@ class _Claim:
 def compete(masks: Sequence[SoftMask], odds: Sequence[float], threshold: float) -> tuple[list[SoftMask], list[float]]:
     """The masks without the regions that stronger claims take, and each object's log odds after that.
 
-    An object that loses all its regions is absent, and its odds become those against the winner.
+    An object that loses most of its regions is absent, and its odds become those against the winner.
     """
     masks, odds = list(masks), list(odds)
     if sum(bool(mask.pixels.any()) for mask in masks) < 2:
@@ -50,8 +51,9 @@ def compete(masks: Sequence[SoftMask], odds: Sequence[float], threshold: float) 
             lost = taken & claim.cells
             winners.append(_Claim(claim.owner, claim.cells - lost, claim.strength))
         masks[claim.owner] = replace(mask, pixels=mask.pixels * (1 - lost))
-    for owner in margins.keys() - {claim.owner for claim in winners}:
-        masks[owner], odds[owner] = masks[owner].emptied(), min(odds[owner], margins[owner])
+    for owner, margin in margins.items():
+        if _area(owner, winners) <= _LEAST_KEPT * _area(owner, claims):
+            masks[owner], odds[owner] = masks[owner].emptied(), min(odds[owner], margin)
     return masks, odds
 
 
@@ -81,6 +83,10 @@ def _claims(owner: int, mask: SoftMask, odds: float, threshold: float) -> list[_
         mean = cv2.mean(mask.pixels, cells)[0] / 255
         claims.append(_Claim(owner, cells, odds + to_log_odds(min(mean, _SUREST))))
     return claims
+
+
+def _area(owner: int, claims: Sequence[_Claim]) -> int:
+    return sum(int(np.count_nonzero(claim.cells)) for claim in claims if claim.owner == owner)
 
 
 def _taken(claim: _Claim, winners: Sequence[_Claim], masks: Sequence[SoftMask]) -> tuple[Array, float | None]:

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
 
@@ -20,11 +21,19 @@ from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.results import FrameResult
 from cafcn_deploy.types import Photo
 
+S = TypeVar("S")
 T = TypeVar("T")
 FinishFrame = Callable[[Frame, LoadedPhoto, Sequence[FrameResult]], T]
 """Takes a frame and its result for each object. It runs on the pool, and its value is what the caller gets."""
 
 _CHECK_SECONDS = 0.25  # how soon a stream that waits for a frame sees that its Predictor is closed
+
+
+@dataclass(frozen=True)
+class Notice(Generic[T]):
+    """Something among a stream's steps that is not a frame. `Session.run` yields its value in its place."""
+
+    value: T
 
 
 class _Turns(NamedTuple):
@@ -74,17 +83,25 @@ class Session:
         return future
 
     def run(
-        self, steps: Iterable[Step], finish: FinishFrame[T], ahead: int, patience: float | None = None
+        self, steps: Iterable[Step | Notice[T]], finish: FinishFrame[T], ahead: int, patience: float | None = None
     ) -> Generator[T, None, None]:
         """Yield a value for each frame, in order. With `ahead`, another thread keeps that many steps under way.
 
         If the caller leaves early, that thread is given `patience` seconds to come back from `steps`.
         """
+
+        def submit(step: Step | Notice[T]) -> Future[list[T]]:
+            if not isinstance(step, Notice):
+                return self.submit(step, finish)
+            ready = Future[list[T]]()
+            ready.set_result([step.value])
+            return ready
+
         if not ahead:
             for step in filter(None, steps):
-                yield from self.submit(step, finish).result()
+                yield from submit(step).result()
             return
-        reader = _ReadAhead(iter(steps), lambda step: self.submit(step, finish), ahead)
+        reader = _ReadAhead(iter(steps), submit, ahead)
         try:
             while (values := reader.next_values(self._pool.check)) is not None:
                 yield from values
@@ -133,10 +150,10 @@ def only_results(frame: Frame, photo: LoadedPhoto, results: Sequence[FrameResult
     return results
 
 
-class _ReadAhead(Generic[T]):
+class _ReadAhead(Generic[S, T]):
     """A thread that takes steps and submits them, while fewer than `ahead` are under way."""
 
-    def __init__(self, steps: Iterator[Step], submit: Callable[[Step], Future[list[T]]], ahead: int) -> None:
+    def __init__(self, steps: Iterator[S], submit: Callable[[S], Future[list[T]]], ahead: int) -> None:
         self._steps, self._submit = steps, submit
         self._under_way = SimpleQueue[Future[list[T]] | BaseException | None]()
         self._room, self._lock, self._closed = threading.Semaphore(ahead), threading.Lock(), False

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from natsort import natsorted
@@ -80,14 +80,26 @@ def list_subfolders(folder: Path, outputs: bool = False) -> list[Path]:
     return [folder / name for name in natsorted(sorted(names)) if outputs or name not in ours]
 
 
-def walk_folders(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """A folder and all its subfolders. Links are followed, except those that lead back up."""
+def walk_folders(
+    folder: Path, above: tuple[Path, ...] = (), on_error: Callable[[InputError], None] | None = None
+) -> Iterator[Path]:
+    """A folder and all its subfolders. Links are followed, except those that lead back up.
+
+    With `on_error`, a folder that cannot be listed is handed to it and left out.
+    """
+    try:
+        subfolders = list_subfolders(folder)
+    except InputError as error:
+        if on_error is None:
+            raise
+        on_error(error)
+        return
     yield folder
     above = (*above, folder.resolve())
-    for subfolder in list_subfolders(folder):
+    for subfolder in subfolders:
         target = subfolder.resolve()
         if not any(parent.is_relative_to(target) for parent in above):
-            yield from walk_folders(subfolder, above)
+            yield from walk_folders(subfolder, above, on_error)
 
 
 def find_photos(folder: Path) -> list[Path]:
@@ -95,9 +107,10 @@ def find_photos(folder: Path) -> list[Path]:
     return [photo for each in walk_folders(folder) for photo in list_photos(each)]
 
 
-def find_groups(root: Path) -> dict[str, list[Path]]:
+def find_groups(root: Path, on_error: Callable[[InputError], None] | None = None) -> dict[str, list[Path]]:
     """The photos of every subfolder that has any, at any depth, by its path from `root`: `cups`, `shoes/red`."""
-    groups = {each.relative_to(root).as_posix(): list_photos(each) for each in walk_folders(root) if each != root}
+    folders = walk_folders(root, on_error=on_error)
+    groups = {each.relative_to(root).as_posix(): list_photos(each) for each in folders if each != root}
     return {name: photos for name, photos in groups.items() if photos}
 
 

@@ -1,1 +1,1 @@
-"""Whole runs: a source, a Predictor and sinks. Nothing here prints."""
+"""A job takes a source through a Predictor into an output folder. It logs, and never prints."""

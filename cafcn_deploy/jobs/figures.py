@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,9 @@ _RATE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Figures:
+class StreamFigures:
+    """What a `Meter` reads."""
+
     frames: int
     present: int
     fps: float
@@ -32,27 +35,32 @@ class Figures:
 
 
 class Meter:
-    """One thread adds, and any may read."""
+    """Measures a stream as it runs. One thread adds, and any may read."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed, self._began = feed, time.perf_counter()
+        self._ended: float | None = None
         self._frames = self._present = 0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_FRAMES)
 
-    def add(self, result: FrameResult) -> None:
+    def add(self, results: Sequence[FrameResult]) -> None:
+        """Count one frame."""
         self._frames += 1
-        self._present += result.present
-        self._recent.append((time.perf_counter(), result.stamp.captured))
+        self._present += any(result.present for result in results)
+        self._recent.append((time.perf_counter(), results[0].stamp.captured))
 
-    def read(self, whole_run: bool = False) -> Figures:
-        """The rate is that of the last few seconds, unless `whole_run`."""
+    def stop(self) -> None:
+        self._ended = time.perf_counter()
+
+    def read(self) -> StreamFigures:
+        """The rate is that of the last few seconds, and once stopped, that of the whole run."""
         finished, captured = np.array(self._recent.copy()).reshape(-1, 2).T
         now = time.perf_counter()
         since = max(now - _RATE_SECONDS, finished[0] if len(finished) == _RECENT_FRAMES else self._began)
-        fps = self._frames / (now - self._began) if whole_run else (finished > since).sum() / (now - since)
+        fps = self._frames / (self._ended - self._began) if self._ended else (finished > since).sum() / (now - since)
         p50, p99 = np.percentile(1000 * (finished - captured), [50, 99]) if len(finished) else (0, 0)
         captures = self._feed.captures
-        return Figures(
+        return StreamFigures(
             self._frames,
             self._present,
             float(fps),

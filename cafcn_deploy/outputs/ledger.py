@@ -1,188 +1,108 @@
-"""An output folder that knows which files are its own, so that it replaces those and touches no others."""
+"""The list of the files that runs have written into an output folder, with their checksums."""
 
-import itertools
-import json
 import os
-import shutil
-import threading
 import zlib
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
-import msgspec
-
-from cafcn_deploy.errors import OutputError
 from cafcn_deploy.files import write_whole
 from cafcn_deploy.inputs.folders import RECORDS
+from cafcn_deploy.outputs.lines import LineFile, json_line, read_lines
 
-RESULTS = "results.jsonl"
+LEDGER = f"{RECORDS}/.ledger"
 
 
-class _Entry(msgspec.Struct, array_like=True):
-    path: str
-    """Relative to the folder."""
-    group: str
+class Entry(NamedTuple):
+    group: str | None
+    """None for a file of the whole run."""
     checksum: int | None
-    """None for a file that grows, like the results."""
+    """None for a file that was still growing."""
+    previous: int | None = None
+    """The checksum before that. A file is entered before it is written, so after a kill it may have either."""
 
 
-class OutputFolder:
-    """Entering it takes its lock, and nothing changes until `begin`. Any thread may write."""
+class Ledger:
+    """`entries` is what the file held at the last `load`, so that a long run's memory stays flat."""
 
     def __init__(self, root: Path) -> None:
-        self.root, self.records = root, root / RECORDS
-        self._ledger_path, self._partial = self.records / ".ledger", self.records / ".partial"
-        self._stack, self._lock = ExitStack(), threading.Lock()
-        self._made: set[Path] = set()
-        self._foreign: set[str] = set()
+        self._root, self._path = root, root / LEDGER
+        self._file: LineFile | None = None
+        self._linked: dict[Path, bool] = {}
+        self.entries: dict[str, Entry] = {}
 
-    def __enter__(self) -> "OutputFolder":
-        from filelock import FileLock, Timeout
+    def load(self) -> None:
+        self.entries, self._linked = {}, {}
+        for line in read_lines(self._path):
+            match line:
+                case [str(path), str() | None as group, int() | None as checksum] if _is_inside(path):
+                    self._remember(path, group, checksum)
 
-        try:
-            self.records.mkdir(parents=True, exist_ok=True)
-            self._stack.enter_context(FileLock(self.records / ".lock", timeout=0))
-        except Timeout:
-            raise OutputError(f"{self.root}: another run is writing here") from None
-        return self
+    def add(self, path: str, group: str | None, checksum: int | None) -> None:
+        """Call it before the file is written, so that the ledger covers every file even after a kill."""
+        assert self._file
+        self._file.append(json_line([path, group, checksum]))
+        if group is None or path in self.entries:
+            self._remember(path, group, checksum)
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+    def rewrite(self, entries: Mapping[str, Entry]) -> None:
+        self.close()
+        self.entries = dict(entries)
+        write_whole(self._path, ledger_lines(entries))
+        self._file = LineFile(self._path)
 
-    def begin(
-        self,
-        subfolders: Collection[str],
-        inputs: Iterable[Path],
-        keep: Collection[str] = (),
-        planned: Iterable[str] = (),
-    ) -> None:
-        """Remove the last run's files, but for those of the groups in `keep`, and claim the subfolders.
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
 
-        A file that is not ours, where one of `planned` would go, is refused first, so that a refusal changes nothing.
-        """
-        entries = self._read_ledger()
-        claimed = {path.name for path in self.records.glob("[!.]*")}
-        for folder in {path.resolve() for path in inputs}:
-            for name in claimed | set(subfolders):
-                if folder.is_relative_to((self.root / name).resolve()):
-                    raise OutputError(f"{folder}: is both an input and an output; give --out another folder")
-        ours = {entry.path: entry for entry in entries if self._is_unchanged(entry)}
-        found = (path for name in [RESULTS, *subfolders] for path in self._files_at(name))
-        self._foreign = {path.casefold() for path in found if path not in ours}  # a disk may ignore case
-        for path in itertools.chain([RESULTS], subfolders, planned) if self._foreign else ():
-            self._check_free(path)
-        kept = [entry for entry in ours.values() if entry.group in keep or (keep and entry.path == RESULTS)]
-        self._remove(ours.keys() - {entry.path for entry in kept})
-        for name in claimed - set(subfolders):
-            if not (self.root / name).exists():
-                (self.records / name).unlink()
-        for name in subfolders:
-            (self.records / name).touch()
-        shutil.rmtree(self._partial, ignore_errors=True)
-        self._partial.mkdir()
-        self._start_ledger(kept)
+    def owns(self, path: str) -> bool:
+        """Whether the file there is a run's, edited or not. A link may have come to lead to the user's own."""
+        if path not in self.entries or not os.path.lexists(self._root / path):
+            return False
+        if (self._root / path).is_symlink():
+            return self.is_unchanged(path)
+        if (self._root / path).is_dir():
+            return False
+        return not self.is_linked((self._root / path).parent) or not self.is_edited(path)
 
-    def incomplete_groups(self) -> set[str]:
-        """The groups with a file that has gone or changed since it was written."""
-        return {entry.group for entry in self._read_ledger() if not self._is_unchanged(entry)}
+    def is_unchanged(self, path: str) -> bool:
+        entry = self.entries[path]
+        return entry.checksum is not None and checksum_of(self._root / path) in (entry.checksum, entry.previous)
 
-    def remove_group(self, group: str) -> None:
-        """Remove a group's files during a run. If one has been edited since, nothing is removed."""
-        ledger = self._read_ledger()
-        entries = [entry for entry in ledger if entry.group == group and os.path.lexists(self.root / entry.path)]
-        for entry in entries:
-            if not self._is_unchanged(entry):
-                raise OutputError(f"{self.root / entry.path}: has been edited, so its group is not run again")
-        self._remove([entry.path for entry in entries])
-        self._made.clear()
-        self._ledger.close()
-        self._start_ledger([entry for entry in ledger if entry.group != group])
+    def is_edited(self, path: str) -> bool:
+        """A file that was still growing is neither this nor unchanged: there is no telling."""
+        return self.entries[path].checksum is not None and not self.is_unchanged(path)
 
-    def write(self, relative: str, data: bytes, group: str = "") -> None:
-        path = self._enter(_Entry(relative, group, zlib.crc32(data)))
-        write_whole(path, data, self._partial)
+    def _remember(self, path: str, group: str | None, checksum: int | None) -> None:
+        before = self.entries.get(path)
+        self.entries[path] = Entry(group, checksum, before.checksum if before else None)
 
-    def claim(self, relative: str) -> Path:
-        """The path for a file that the caller writes bit by bit."""
-        return self._enter(_Entry(relative, "", None))
-
-    def open_lines(self, relative: str = RESULTS) -> "Lines":
-        return Lines(self._stack.enter_context(self.claim(relative).open("ab", buffering=0)))
-
-    def _check_free(self, relative: str) -> None:
-        if relative.casefold() in self._foreign:
-            raise OutputError(f"{self.root / relative}: is not from an earlier run; move it, or choose another --out")
-
-    def _start_ledger(self, entries: Iterable[_Entry]) -> None:
-        write_whole(self._ledger_path, b"".join(map(_line, entries)))
-        self._ledger: BinaryIO = self._stack.enter_context(self._ledger_path.open("ab", buffering=0))
-
-    def _enter(self, entry: _Entry) -> Path:
-        """The ledger is written first, so that it covers every file even after a kill."""
-        self._check_free(entry.path)
-        path = self.root / entry.path
-        with self._lock:
-            if path.parent not in self._made:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                self._made.add(path.parent)
-        Lines(self._ledger).append(_line(entry))
-        return path
-
-    def _read_ledger(self) -> list[_Entry]:
-        entries = [msgspec.convert(keys, _Entry) for keys in read_lines(self._ledger_path)]
-        return [entry for entry in entries if not Path(entry.path).is_absolute() and ".." not in Path(entry.path).parts]
-
-    def _is_unchanged(self, entry: _Entry) -> bool:
-        path = self.root / entry.path
-        return path.is_file() and (entry.checksum is None or zlib.crc32(path.read_bytes()) == entry.checksum)
-
-    def _files_at(self, name: str) -> list[str]:
-        if not (self.root / name).is_dir():
-            return [name] if os.path.lexists(self.root / name) else []
-        found = [
-            (Path(parent).relative_to(self.root).as_posix(), files) for parent, _, files in os.walk(self.root / name)
-        ]
-        return [f"{parent}/{file}" for parent, files in found for file in files if not file.startswith(".")]
-
-    def _remove(self, paths: Collection[str]) -> None:
-        for path in paths:
-            (self.root / path).unlink()
-        folders = {parent for path in paths for parent in Path(path).parents[:-1]}
-        for folder in sorted(folders, reverse=True):
-            if not (self.root / folder).is_symlink() and not any((self.root / folder).iterdir()):
-                (self.root / folder).rmdir()
+    def is_linked(self, folder: Path) -> bool:
+        """Whether a subfolder is reached through a link."""
+        if folder not in self._linked:
+            self._linked[folder] = folder != self._root and (folder.is_symlink() or self.is_linked(folder.parent))
+        return self._linked[folder]
 
 
-class Lines:
-    """A file of whole lines: one that does not fit on the disk is taken back."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self.file = file
-
-    def append(self, lines: bytes) -> None:
-        try:
-            written = self.file.write(lines)
-        except OSError as error:
-            raise OutputError(f"{self.file.name}: {error.strerror}") from error
-        if written < len(lines):
-            self.file.truncate(self.file.tell() - written)
-            raise OutputError(f"{self.file.name}: No space left on device")
+def ledger_lines(entries: Mapping[str, Entry]) -> bytes:
+    lines = []
+    for path, entry in entries.items():
+        if entry.previous is not None:
+            lines.append(json_line([path, entry.group, entry.previous]))
+        lines.append(json_line([path, entry.group, entry.checksum]))
+    return b"".join(lines)
 
 
-def json_line(record: object) -> bytes:
-    """ASCII, so that it holds any file name, even one that is not valid Unicode."""
-    return json.dumps(record).encode() + b"\n"
+def checksum_of(path: Path) -> int:
+    """Of a file's bytes, or of where a link points."""
+    if path.is_symlink():
+        return zlib.crc32(os.fsencode(path.readlink()))
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
-def read_lines(path: Path) -> list[object]:
-    """A JSON-lines file's records, without a last line that a kill cut short."""
-    try:
-        return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
-    except ValueError as error:
-        raise OutputError(f"{path}: damaged; give --out another folder") from error
-
-
-def _line(entry: _Entry) -> bytes:
-    return json_line(msgspec.structs.astuple(entry))
+def _is_inside(path: str) -> bool:
+    return bool(path) and not Path(path).is_absolute() and ".." not in Path(path).parts

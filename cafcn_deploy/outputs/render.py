@@ -1,5 +1,6 @@
 """Pictures made from a photo and its result. Colour is RGB until it is encoded."""
 
+import colorsys
 import io
 from collections.abc import Sequence
 
@@ -8,23 +9,61 @@ import numpy as np
 from PIL import Image
 
 from cafcn_deploy.outputs.png import encode_png
-from cafcn_deploy.types import Array, Pixels
+from cafcn_deploy.outputs.text import Colour, draw_text
+from cafcn_deploy.results import Result
+from cafcn_deploy.soft_mask import slices
+from cafcn_deploy.types import Array, Picture, Pixels
 
 TILE = 192
-_TINT = (0, 255, 140)
+_TINT = 0.4
+_FIRST_HUE, _GOLDEN_TURN = 0.425, 0.381966
+_BACKGROUND: Colour = (32, 32, 32)
+_CAPTION = 14  # the height of small text, in pixels
 _COLUMNS = 8
 _LONGEST_JPEG = 65_500
 
 
+def colour_of(index: int) -> Colour:
+    """An object's colour, by its place among the results. Hues that follow each other lie far apart."""
+    red, green, blue = colorsys.hsv_to_rgb((_FIRST_HUE + index * _GOLDEN_TURN) % 1, 1 - 0.25 * (index // 8 % 3), 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
 def overlay(photo: Pixels, mask: Pixels) -> Pixels:
-    """The object tinted, on a dimmed background."""
-    inside = cv2.transform(photo, np.column_stack([0.6 * np.eye(3), 0.4 * np.array(_TINT)]))
-    outside = cv2.convertScaleAbs(photo, alpha=0.6)
-    share = cv2.cvtColor(mask, cv2.COLOR_GRAY2RGB)
-    blend = cv2.add(
-        cv2.multiply(inside, share, scale=1 / 255), cv2.multiply(outside, cv2.bitwise_not(share), scale=1 / 255)
-    )
-    return np.asarray(blend, np.uint8)
+    """One mask tinted, on a dimmed background."""
+    picture = _dimmed(photo)
+    _tint(picture, mask, colour_of(0))
+    return picture
+
+
+def draw_results(photo: Pixels, results: Sequence[Result], names: bool = True) -> Pixels:
+    """Each object tinted in its colour, and named if it has a name. `photo` may be at any scale."""
+    picture, size = _dimmed(photo), (photo.shape[1], photo.shape[0])
+    for index, result in enumerate(results):
+        if not result.soft_mask.pixels.any():
+            continue
+        if size == result.size:
+            patch, place = result.soft_mask.patch()
+            _tint(picture[slices(place)], patch, colour_of(index))
+        else:
+            _tint(picture, result.soft_mask.resized(size), colour_of(index))
+    height, scale = max(_CAPTION, min(size) // 24), size[0] / results[0].size[0]
+    for index, result in enumerate(results):
+        if names and result.object is not None:
+            for instance in result.instances:
+                x, y = round(instance.box[0] * scale), round(instance.box[1] * scale) - height
+                draw_text(picture, result.object, (x, y), height, (0, 0, 0), colour_of(index))
+    return picture
+
+
+def _dimmed(photo: Pixels) -> Pixels:
+    return np.asarray(cv2.convertScaleAbs(photo, alpha=1 - _TINT), np.uint8)
+
+
+def _tint(picture: Pixels, mask: Pixels, colour: Colour) -> None:
+    if mask.size:
+        tint = cv2.merge([cv2.convertScaleAbs(mask, alpha=_TINT * level / 255) for level in colour])
+        picture[...] = cv2.add(picture, tint)
 
 
 def cutout(photo: Pixels, mask: Pixels, own_alpha: Pixels | None = None) -> Pixels:
@@ -41,21 +80,34 @@ def heat_map(photo: Pixels, attention: Array) -> Pixels:
     return np.asarray(cv2.addWeighted(photo, 0.35, heat, 0.65, 0), np.uint8)
 
 
-def tile(square: Pixels, mask: Pixels, size: tuple[int, int]) -> Pixels:
-    """A contact sheet's cell: the photo in its own proportions, above its overlay."""
-    width, height = (max(1, round(length * (TILE - 4) / max(size))) for length in size)
-    photo, mask = (
-        np.asarray(cv2.resize(part, (width, height), interpolation=cv2.INTER_AREA), np.uint8) for part in (square, mask)
-    )
-    cell = np.full((2, TILE, TILE, 3), 32, np.uint8)
+def thumbnail(picture: Picture, side: int) -> Pixels:
+    """The picture in its own proportions, with a longer side of `side`."""
+    size = [max(1, round(length * side / max(picture.size))) for length in picture.size]
+    return np.asarray(cv2.resize(picture.pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
+
+
+def tile(picture: Picture, results: Sequence[Result], name: str) -> Pixels:
+    """A contact sheet's cell: the photo under its name, above its overlay and its scores."""
+    photo = thumbnail(picture, TILE - 4)
+    height, width = photo.shape[:2]
+    cell = np.full((2, TILE, TILE, 3), _BACKGROUND, np.uint8)
     top, left = (TILE - height) // 2, (TILE - width) // 2
-    cell[:, top : top + height, left : left + width] = photo, overlay(photo, mask)
+    cell[:, top : top + height, left : left + width] = photo, draw_results(photo, results)
+    colour = (255, 255, 255) if any(result.present for result in results) else (255, 130, 120)
+    draw_text(cell[0], name, (2, 2), _CAPTION, colour, _BACKGROUND)
+    draw_text(cell[1], describe(results), (2, TILE), _CAPTION, colour, _BACKGROUND)
     return cell.reshape(2 * TILE, TILE, 3)
+
+
+def describe(results: Sequence[Result]) -> str:
+    """The scores of the objects that were found, or the best score of those that were not."""
+    found = [f"{result.object or ''} {result.score:.2f}".strip() for result in results if result.present]
+    return ", ".join(found) or f"absent {max(result.score for result in results):.2f}"
 
 
 def contact_sheet(tiles: Sequence[Pixels]) -> Pixels:
     columns = min(len(tiles), _COLUMNS)
-    cells = [*tiles, *[np.full_like(tiles[0], 32)] * (-len(tiles) % columns)]
+    cells = [*tiles, *[np.full_like(tiles[0], _BACKGROUND)] * (-len(tiles) % columns)]
     return np.vstack([np.hstack(cells[start : start + columns]) for start in range(0, len(cells), columns)])
 
 

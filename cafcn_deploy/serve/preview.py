@@ -6,7 +6,7 @@ import re
 import socket
 import socketserver
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from http import HTTPStatus
@@ -20,8 +20,9 @@ import numpy as np
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.references import Reference, cut_out, read_reference
+from cafcn_deploy.inputs.folders import spread
 from cafcn_deploy.inputs.frames import Frame
-from cafcn_deploy.jobs.figures import Figures
+from cafcn_deploy.jobs.figures import StreamFigures
 from cafcn_deploy.outputs import render
 from cafcn_deploy.results import FrameResult
 from cafcn_deploy.types import Pixels
@@ -43,9 +44,10 @@ _HEADERS = {
 class Preview:
     """Making one takes the port, so that a clash is found before anything else starts."""
 
-    def __init__(self, host: str, port: int, references: Sequence[Path]) -> None:
-        self._references = [(path.name, _thumbnail(path)) for path in references]
-        self._newest: dict[int, tuple[Frame, FrameResult]] = {}
+    def __init__(self, host: str, port: int, objects: Mapping[str | None, Sequence[Reference]], most: int) -> None:
+        shown = [own[index] for own in objects.values() for index in spread(len(own), most)]
+        self._references = [(Path(str(reference.photo)).name, _thumbnail(reference)) for reference in shown]
+        self._newest: dict[int, tuple[Frame, Sequence[FrameResult]]] = {}
         self._thread: threading.Thread | None = None
         try:
             self._server = _Server(host, port, self._answer)
@@ -65,13 +67,13 @@ class Preview:
             self._server.shutdown()
         self._server.server_close()
 
-    def serve(self, engine: str, figures: Callable[[], Figures]) -> None:
+    def serve(self, engine: str, figures: Callable[[], StreamFigures]) -> None:
         self._engine, self._figures = engine, figures
         self._thread = threading.Thread(target=self._server.serve_forever, args=(0.1,), name="cafcn-preview")
         self._thread.start()
 
-    def show(self, frame: Frame, result: FrameResult) -> None:
-        self._newest[frame.stamp.view or 0] = frame, result
+    def show(self, frame: Frame, results: Sequence[FrameResult]) -> None:
+        self._newest[frame.stamp.view or 0] = frame, results
 
     def _answer(self, path: str) -> tuple[bytes, str] | None:
         if path in _PAGE:
@@ -81,7 +83,7 @@ class Preview:
             state = {
                 "engine": self._engine,
                 "figures": asdict(self._figures()),
-                "views": {view: result.as_record() for view, (_, result) in self._newest.copy().items()},
+                "views": {view: _best(results).as_record() for view, (_, results) in self._newest.copy().items()},
                 "references": [name for name, _ in self._references],
             }
             return json.dumps(state).encode(), "application/json"
@@ -94,17 +96,21 @@ class Preview:
         return None
 
 
-def _thumbnail(path: Path) -> bytes:
+def _best(results: Sequence[FrameResult]) -> FrameResult:
+    return max(results, key=lambda result: (result.present, result.score))
+
+
+def _thumbnail(reference: Reference) -> bytes:
     """The reference as the model sees it, so that a `.mask.png` shows."""
-    picture = cut_out(read_reference(Reference(path), 2 * _THUMBNAIL), 2 * _THUMBNAIL)
+    picture = cut_out(read_reference(reference, 2 * _THUMBNAIL), 2 * _THUMBNAIL)
     scale = _THUMBNAIL / picture.size[1]
     return render.encode(_resized(picture.pixels, picture.size, min(scale, _LONGEST_SIDE / picture.size[0])), ".jpg")
 
 
-def _overlay(frame: Frame, result: FrameResult) -> bytes:
-    scale = min(1, _LONGEST_SIDE / max(result.size))
-    pixels, mask = (_resized(part, result.size, scale) for part in (frame.pixels, result.small_mask))
-    return render.encode(render.overlay(pixels, mask), ".jpg")
+def _overlay(frame: Frame, results: Sequence[FrameResult]) -> bytes:
+    size = results[0].size
+    pixels = _resized(frame.pixels, size, min(1, _LONGEST_SIDE / max(size)))
+    return render.encode(render.draw_results(pixels, results), ".jpg")
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], scale: float) -> Pixels:

@@ -35,7 +35,7 @@ def test_the_command_and_the_api_agree(
         assert np.array_equal(Image.open(tmp_path / f"masks/{result.name}.png"), result.mask)
 
 
-def test_everything_is_saved_on_request_and_cleared_by_the_next_run(cli, video, frames, read_video, tmp_path):
+def test_everything_is_saved_on_request_and_moved_aside_by_the_next_run(cli, video, frames, read_video, tmp_path):
     cli("run", "--video", video, "--out", tmp_path, "--save", "mask,overlay,cutout,attention,sheet", "--refine")
     assert [len(list((tmp_path / name).iterdir())) for name in ("masks", "cutouts", "attention")] == [len(frames)] * 3
     assert [frame.shape for frame in read_video(tmp_path / "overlays/000000.mp4")] == [frames[0].shape] * len(frames)
@@ -43,7 +43,8 @@ def test_everything_is_saved_on_request_and_cleared_by_the_next_run(cli, video, 
     own_output = cli("run", "--video", tmp_path / "overlays/000000.mp4", "--out", tmp_path, status=2)
     assert "both an input and an output" in own_output.stderr
     cli("run", "--video", video, "--out", tmp_path)
-    assert [path.name for path in tmp_path.glob("[!.]*")] == ["results.jsonl"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["earlier", "results.jsonl"]
+    assert len(list(tmp_path.glob("earlier/*/masks/*"))) == len(frames)
 
 
 def test_two_files_are_one_group(cli, predictor, video, frames, write_video, read_video, read_results, tmp_path):

@@ -1,3 +1,5 @@
+import gzip
+import itertools
 import json
 import os
 import signal
@@ -17,7 +19,7 @@ def test_a_killed_server_is_rejoined_at_its_new_size(start, rtsp, read_video):
     running = start("--video", rtsp.url, "--save", "overlay", "--stdout", env=os.environ | TALKATIVE)
     running.until(lambda: len(running.results) > 5)
     rtsp.kill()
-    running.until(lambda: "reconnecting" in running.log)
+    running.until(lambda: running.results[-1].get("state") == "offline" and '"offline"' in running.log)
     rtsp.switch_on(160, 128)
     running.until(lambda: "back, at 160×128" in running.log)
     count = len(running.results)
@@ -26,9 +28,12 @@ def test_a_killed_server_is_rejoined_at_its_new_size(start, rtsp, read_video):
 
     videos = [read_video(path) for path in sorted((running.out / "overlays").iterdir())]
     assert [video[0].shape for video in videos] == [(240, 320, 3), (128, 160, 3)]
-    assert sum(map(len, videos)) == len(running.results)
+    kinds = [kind for kind, _ in itertools.groupby(line.get("state") or line["width"] for line in running.results)]
+    assert kinds == [320, "offline", "online", 160]
+    frames = [line for line in running.results if "frame" in line]
+    assert sum(map(len, videos)) == len(frames)
     for key in ("frame", "time", "timestamp"):
-        assert (values := [line[key] for line in running.results]) == sorted(values)
+        assert (values := [line[key] for line in frames]) == sorted(values)
     assert datetime.fromisoformat(running.results[0]["timestamp"]).tzinfo
     written = [path.read_bytes() for path in running.out.rglob("*") if path.is_file()]
     assert not any(rtsp.password.encode() in data for data in [*written, running.log.encode()])
@@ -44,15 +49,34 @@ def test_a_source_that_never_opens_fails_without_its_password(cli, predictor, rt
     assert rtsp.password not in done.stdout + done.stderr
 
 
-def test_by_default_only_results_are_written_and_they_rotate(start, rtsp):
-    running = start("--video", rtsp.url, "--rotate-mb", "0.001")
+def history(out):
+    texts = [gzip.decompress(path.read_bytes()) for path in sorted(out.glob("results.*.jsonl.gz"))]
+    return [json.loads(line) for text in [*texts, (out / "results.jsonl").read_bytes()] for line in text.splitlines()]
+
+
+def test_rotation_keeps_every_line_and_a_restart_carries_on(start, rtsp):
+    options = ["--video", rtsp.url, "--rotate-mb", "0.001", "--stdout", "--save", "mask"]
+    printed, masks = [], {}
+    for ending in (signal.SIGKILL, signal.SIGINT):
+        running = start(*options)
+        running.until(lambda running=running: running.log.count('{"name"') > 15)
+        running.stop(ending)
+        printed += [json.loads(line) for line in running.log.split("\n")[:-1] if line.startswith("{")]
+        now = {path.name: path.read_bytes() for path in (running.out / "masks").iterdir()}
+        assert now.items() > masks.items()
+        masks = now
+    lines = history(running.out)
+    numbers = [line["frame"] for line in lines]
+    assert all(line in lines for line in printed) and numbers == sorted(set(numbers))
+    assert (running.out / "results.jsonl").stat().st_size <= 1000 and not (running.out / "earlier").exists()
+
+
+def test_by_default_only_results_are_written_and_a_limit_drops_the_oldest(start, rtsp):
+    running = start("--video", rtsp.url, "--rotate-mb", "0.001", "--keep-rotated", "2")
     running.until(lambda: any(line["frame"] > 40 for line in running.results))
     assert running.stop(signal.SIGINT) == 0
-    files = sorted(running.out.glob("[!.]*"))
-    assert [path.name for path in files] == ["results.1.jsonl", "results.jsonl"]
-    assert all(path.stat().st_size <= 1000 for path in files)
-    numbers = [json.loads(line)["frame"] for path in files for line in path.read_text().splitlines()]
-    assert numbers == sorted(set(numbers))
+    assert sorted(path.suffix for path in running.out.glob("[!.]*")) == [".gz", ".gz", ".jsonl"]
+    assert history(running.out)[0]["frame"] > 0
 
 
 def test_a_slow_reader_gets_the_newest_frame_and_the_rest_are_counted(rtsp, until):

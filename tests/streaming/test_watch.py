@@ -41,22 +41,45 @@ def test_groups_run_as_they_come_and_again_when_they_change(start, cli, inbox, c
     assert sorted(path.name for path in (running.out / "masks/new").iterdir()) == ["2-astronaut.png", "renamed.png"]
 
     drop(inbox / "later", cat, astronaut)
-    resumed = start("--watch", inbox, "--resume", "--stdout", *SETTLE)
+    shutil.move(inbox / "old", tmp_path / "archived")
+    resumed = start("--watch", inbox, "--stdout", *SETTLE)
     resumed.until(lambda: "later: 2 photos" in resumed.log)
     assert resumed.stop() == 0
     assert (len(resumed.results), resumed.log.count('{"name"')) == (6, 2)
+    assert (resumed.out / "masks/old/3-cat.png").exists()
 
 
-def test_an_edited_mask_is_not_replaced(start, inbox, cups):
+def test_a_name_that_is_used_again_moves_the_old_batch_aside(start, inbox, cups):
     table, astronaut, cat, *_ = sorted(cups.iterdir())
     drop(inbox / "a", table, cat)
     running = start("--watch", inbox, *SETTLE)
     running.until(lambda: len(running.results) == 2)
     (edited := running.out / "masks/a/3-cat.png").write_bytes(b"retouched")
     drop(inbox / "a", astronaut)
-    running.until(lambda: "has been edited" in running.log)
+    running.until(lambda: len(running.results) == 3)
+    assert running.stop() == 0
+    (earlier,) = (running.out / "earlier").iterdir()
+    assert (earlier / edited.relative_to(running.out)).read_bytes() == b"retouched"
+    assert len((earlier / "results.jsonl").read_text().splitlines()) == 2
+
+
+def test_a_clash_a_loop_and_an_inbox_that_goes_away_do_not_end_the_watch(start, inbox, cups, tmp_path):
+    table, astronaut, *_ = sorted(cups.iterdir())
+    (mine := tmp_path / "out/masks/a/1-table.png").parent.mkdir(parents=True)
+    mine.write_text("drawn by hand")
+    drop(inbox / "a", table, astronaut)
+    drop(inbox / "b", table, astronaut)
+    (inbox / "b/up").symlink_to(inbox)
+    (inbox / "self").symlink_to(inbox / "self")
+    running = start("--watch", inbox, *SETTLE, "--save", "mask,coco")
+    running.until(lambda: "is not from an earlier run" in running.log and len(running.results) == 2)
+    inbox.rename(tmp_path / "away")
+    running.until(lambda: "waiting until it is back" in running.log)
+    (tmp_path / "away").rename(inbox)
+    drop(inbox / "c", table, astronaut)
+    running.until(lambda: "c/1-table.jpg" in (running.out / "labels/coco.json").read_text())
     assert running.stop() == 1
-    assert edited.read_bytes() == b"retouched"
+    assert [name[0] for name in names(running)] == list("bbcc") and mine.read_text() == "drawn by hand"
 
 
 def test_half_copied_folders_are_waited_for(inbox, cups, monkeypatch):
@@ -65,12 +88,12 @@ def test_half_copied_folders_are_waited_for(inbox, cups, monkeypatch):
     for name, file, data in [("a", "1.jpg", whole[:9000]), ("b", "2.jpg.part", whole), ("c", "1.jpg", whole)]:
         drop(inbox / name, cups / "1-table.jpg")
         (inbox / name / file).write_bytes(data)
-    folders = watch.settled_folders(inbox, 0.05, threading.Event())
-    assert next(folders)[0].name == "c"
+    folders = filter(None, watch.settled_groups(inbox, 0.05, threading.Event()))
+    assert list(next(folders)) == ["c"]
     (inbox / "a/1.jpg").write_bytes(whole)
-    assert next(folders)[0].name == "a"
+    assert list(next(folders)) == ["a"]
     (inbox / "b/2.jpg.part").rename(inbox / "b/2.jpg")
-    assert [photo.name for photo in next(folders)[1]] == ["1-table.jpg", "2.jpg"]
+    assert [photo.name for photo in next(folders)["b"]] == ["1-table.jpg", "2.jpg"]
 
 
 def test_a_photo_that_stays_broken_is_reported_and_the_watch_goes_on(start, inbox, cups):
