@@ -1,7 +1,9 @@
 """The `cafcn-deploy` command. Each subcommand imports what it needs only when it runs."""
 
 import logging
+import re
 import sys
+from itertools import pairwise
 from typing import Annotated
 
 import typer
@@ -9,7 +11,8 @@ import typer
 from cafcn_deploy import __version__
 from cafcn_deploy.cli import bench, build_engine, doctor, evaluate, export, run, train
 from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
-from cafcn_deploy.errors import CafcnError
+from cafcn_deploy.errors import CafcnError, InputError
+from cafcn_deploy.inputs.urls import redact
 from cafcn_deploy.process import fast_exit, set_up_command
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -38,6 +41,14 @@ def _options(
     """
 
 
+def _refuse_misplaced_urls() -> None:
+    """Any other error about an argument would quote it, password and all."""
+    for before, argument in pairwise(sys.argv):
+        option, url = argument.split("=", 1) if re.match(r"--[\w-]+=", argument) else (before, argument)
+        if re.match(r"\s*[A-Za-z][\w+.-]+://.*[@/?]", url) and option not in ("--video", "--camera"):
+            raise InputError(f"{redact(url)}: only --video and --camera take a URL")
+
+
 def main() -> None:
     log = logging.getLogger("cafcn_deploy")
     log.addHandler(Handler())
@@ -45,6 +56,7 @@ def main() -> None:
     set_up_command()
     with fast_exit():
         try:
+            _refuse_misplaced_urls()
             app(prog_name="cafcn-deploy")
         except (CafcnError, OSError) as error:
             named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"

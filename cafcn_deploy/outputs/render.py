@@ -1,12 +1,11 @@
 """Pictures made from a photo and its result. Colour is RGB until it is encoded."""
 
 import colorsys
-import io
+import struct
 from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from PIL import Image
 
 from cafcn_deploy.outputs.png import encode_png
 from cafcn_deploy.outputs.text import Colour, draw_text
@@ -20,7 +19,7 @@ _FIRST_HUE, _GOLDEN_TURN = 0.425, 0.381966
 _BACKGROUND: Colour = (32, 32, 32)
 _CAPTION = 14  # the height of small text, in pixels
 _COLUMNS = 8
-_LONGEST_JPEG = 65_500
+_LONGEST_JPEG, _PROFILE_PIECE = 65_500, 65_519
 
 
 def colour_of(index: int) -> Colour:
@@ -115,7 +114,20 @@ def encode(picture: Pixels, suffix: str, profile: bytes | None = None) -> bytes:
     """A PNG or JPEG file's bytes, with the picture's ICC profile. A mask is always PNG."""
     if picture.ndim == 2 or suffix == ".png":
         return encode_png(picture, profile)
-    image, file = Image.fromarray(picture), io.BytesIO()
-    image.thumbnail((_LONGEST_JPEG, _LONGEST_JPEG))
-    image.save(file, "JPEG", quality=90, icc_profile=profile)
-    return file.getvalue()
+    bgr = cv2.cvtColor(picture, cv2.COLOR_RGB2BGR)
+    if (longest := max(bgr.shape)) > _LONGEST_JPEG:
+        size = [max(1, side * _LONGEST_JPEG // longest) for side in bgr.shape[1::-1]]
+        bgr = cv2.resize(bgr, size, interpolation=cv2.INTER_AREA)
+    data = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, 90])[1].tobytes()
+    return _with_profile(data, profile) if profile else data
+
+
+def _with_profile(jpeg: bytes, profile: bytes) -> bytes:
+    """The profile goes after the first segment, in numbered pieces."""
+    pieces = [profile[start : start + _PROFILE_PIECE] for start in range(0, len(profile), _PROFILE_PIECE)]
+    segments = [
+        struct.pack(">2sH12sBB", b"\xff\xe2", len(piece) + 16, b"ICC_PROFILE", number, len(pieces)) + piece
+        for number, piece in enumerate(pieces, start=1)
+    ]
+    end = 4 + int.from_bytes(jpeg[4:6], "big")
+    return b"".join([jpeg[:end], *segments, jpeg[end:]])
