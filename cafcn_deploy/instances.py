@@ -1,16 +1,17 @@
 """Measures a mask: its area, its box, and the separate instances in it."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
-import numpy as np
 
 from cafcn_deploy.soft_mask import SoftMask, above, slices
 from cafcn_deploy.types import Array, Box, Pixels
 
 # A speck is a region under the first share of the mask's window, or under both of the other two.
 _ALWAYS_SPECK, _SPECK_OF_WINDOW, _SPECK_OF_LARGEST = 0.0005, 0.003, 0.03
+_MEAN_SAMPLES = 10_000
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,13 @@ class Extent:
     instances: tuple[Instance, ...] = ()
 
 
+class _Region(NamedTuple):
+    box: Box
+    pixels: Array
+    """Booleans that cover the box."""
+    area: int
+
+
 def measure(mask: SoftMask, threshold: float, score: float) -> Extent:
     patch, place = mask.patch()
     if not patch.size:
@@ -53,10 +61,15 @@ def measure(mask: SoftMask, threshold: float, score: float) -> Extent:
     if _is_one_region(mask, threshold):  # the usual case, which the small mask settles far sooner
         mean = cv2.mean(mask.pixels, above(mask.pixels, threshold))[0]
         return Extent(area, box, (Instance(box, area, score * mean / 255),))
-    instances = [
-        Instance((box[0] + part[0], box[1] + part[1], *part[2:]), count / pixels, score * mean / 255)
-        for part, count, mean in _regions(patch[crop], inside[crop], mask.window[2] * mask.window[3])
-    ]
+    regions, window = _regions(inside[crop]), mask.window[2] * mask.window[3]
+    largest = regions[0].area
+    speck = max(_ALWAYS_SPECK * window, min(_SPECK_OF_WINDOW * window, _SPECK_OF_LARGEST * largest))
+    instances = []
+    for region in regions:
+        if region.area >= min(speck, largest):
+            x, y, width, height = region.box
+            own_score = score * _mean(patch[crop], region)
+            instances.append(Instance((box[0] + x, box[1] + y, width, height), region.area / pixels, own_score))
     return Extent(area, box, tuple(instances))
 
 
@@ -70,8 +83,7 @@ def instance_pixels(mask: SoftMask, threshold: float, instances: tuple[Instance,
         if cv2.countNonZero(inside) == count:
             crops.append(inside.view(bool))
         else:  # other regions reach into its box
-            _, labels, stats, _ = cv2.connectedComponentsWithStats(inside)
-            crops.append(labels == 1 + np.abs(stats[1:, cv2.CC_STAT_AREA] - count).argmin())
+            crops.append(next(region.pixels for region in _regions(inside) if region.pixels.shape == inside.shape))
     return crops
 
 
@@ -83,16 +95,23 @@ def _is_one_region(mask: SoftMask, threshold: float) -> bool:
     return cv2.connectedComponents(above(mask.pixels, threshold), connectivity=4)[0] == 2
 
 
-def _regions(probability: Pixels, inside: Pixels, window_area: int) -> list[tuple[Box, int, float]]:
-    """The box, pixel count and mean of each region that is no speck, the largest first."""
-    _, labels, stats, _ = cv2.connectedComponentsWithStats(inside)
-    counts = stats[1:, cv2.CC_STAT_AREA]
-    largest = counts.max()
-    speck = max(_ALWAYS_SPECK * window_area, min(_SPECK_OF_WINDOW * window_area, _SPECK_OF_LARGEST * largest))
+def _regions(inside: Pixels) -> list[_Region]:
+    """The connected regions, the largest first. Tracing them is several times quicker than labelling every pixel."""
+    contours, hierarchy = cv2.findContours(inside, cv2.RETR_CCOMP, cv2.CHAIN_APPROX_SIMPLE)
     regions = []
-    for label in 1 + np.flatnonzero(counts >= min(speck, largest)):
-        x, y, width, height, count = stats[label].tolist()
-        crop = slices((x, y, width, height))
-        mean = cv2.mean(probability[crop], (labels[crop] == label).view(np.uint8))[0]
-        regions.append(((x, y, width, height), count, mean))
-    return sorted(regions, key=lambda region: -region[1])
+    for contour, links in zip(contours, hierarchy[0], strict=True):
+        if links[3] < 0:  # not a hole
+            x, y, width, height = cv2.boundingRect(contour)
+            filled = inside[y : y + height, x : x + width].copy()
+            seed = (contour[0, 0] - (x, y)).tolist()
+            count = cv2.floodFill(filled, None, seed, (2,), flags=8)[0]
+            regions.append(_Region((x, y, width, height), filled == 2, count))
+    return sorted(regions, key=lambda region: -region.area)
+
+
+def _mean(probability: Pixels, region: _Region) -> float:
+    """A large region is sampled."""
+    step = 1 + int(math.sqrt(region.area / _MEAN_SAMPLES))
+    values = probability[slices(region.box)]
+    sampled = values[::step, ::step][region.pixels[::step, ::step]]
+    return float((sampled if sampled.size else values[region.pixels]).mean()) / 255

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from typing import TextIO, TypeVar
 
 T = TypeVar("T")
 
@@ -20,6 +20,14 @@ def set_up_command() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     # Our own threads fill the cores, and NumPy's idle ones would spin beside them at start-up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def reserve_stdout() -> TextIO:
+    """Standard output, for results alone. What libraries print from now on, as a CSI camera's do, goes to errors."""
+    sys.stdout.flush()
+    reserved = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return reserved
 
 
 def use_one_opencv_thread() -> None:

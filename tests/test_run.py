@@ -139,6 +139,13 @@ def test_several_references_are_several_objects(cli, group, tmp_path, read_resul
     assert "two objects are named cup" in done.stderr
 
 
+def test_what_a_library_prints_stays_out_of_the_results(group, tmp_path):
+    noisy = "import atexit, os; atexit.register(os.write, 1, b'noise'); from cafcn_deploy.cli import app; app()"
+    command = [sys.executable, "-c", noisy, "run", "--group", group, "--out", tmp_path / "out", "--stdout"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == (tmp_path / "out/results.jsonl").read_text() and "noise" in done.stderr
+
+
 def test_a_closed_pipe_ends_the_run_quietly(groups, tmp_path, read_results):
     reader, writer = os.pipe()
     os.close(reader)

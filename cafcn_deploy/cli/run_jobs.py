@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +15,7 @@ from cafcn_deploy.cli.status_line import status_line
 from cafcn_deploy.cli.terminal import NOTHING_RAN, SOME_FAILED, progress, say
 from cafcn_deploy.outputs.lines import Record, json_line
 from cafcn_deploy.predictor import Predictor
-from cafcn_deploy.process import keep_until_exit
+from cafcn_deploy.process import keep_until_exit, reserve_stdout
 
 if TYPE_CHECKING:
     from cafcn_deploy.jobs.figures import Meter
@@ -27,22 +26,23 @@ if TYPE_CHECKING:
 PIPE_CLOSED = 141  # what a shell reports for any program whose reader has gone
 
 
-@dataclass(frozen=True)
 class Report:
     """Prints a job's lines as they come."""
 
-    out: Path
-    stdout: bool
+    def __init__(self, out: Path, stdout: bool) -> None:
+        self.out, self._prints = out, stdout
+        # A terminal shares its screen with the progress bar, which takes `sys.stdout` over.
+        self._pipe = reserve_stdout() if stdout and not sys.stdout.isatty() else None
 
     def record(self, record: Record) -> None:
         if "error" in record:
             say(f"error: {record['error']}")
-        if not self.stdout:
+        if not self._prints:
             return
         try:
-            print(json_line(record).decode(), end="", flush=True)
+            print(json_line(record).decode(), end="", file=self._pipe, flush=True)
         except BrokenPipeError:  # as after `| head`: the job closes its files on the way out
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            os.dup2(os.open(os.devnull, os.O_WRONLY), (self._pipe or sys.stdout).fileno())
             say(f"Stopped, since standard output was closed. The results so far are in {self.out}.")
             raise typer.Exit(PIPE_CLOSED) from None
 

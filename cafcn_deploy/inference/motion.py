@@ -10,6 +10,9 @@ NOISE, MOTION, JUMP = 3.0, 12.0, 40.0  # a cell's change in grey levels
 
 
 def cell_colours(pixels: Pixels) -> Array:
+    """The mean colour of each cell of a square picture."""
+    while len(pixels) % (2 * CELLS) == 0:  # halving is several times quicker than any other average
+        pixels = np.asarray(cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), np.uint8)
     return np.asarray(cv2.resize(pixels, (CELLS, CELLS), interpolation=cv2.INTER_AREA), np.float32)
 
 

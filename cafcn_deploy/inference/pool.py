@@ -27,10 +27,7 @@ class WorkerPool:
     def check(self) -> None:
         """Raise if no task can run."""
         if self._process != os.getpid():
-            raise BackendError(
-                "a Predictor's threads do not survive a fork; make it in the worker process, and none before the "
-                "fork, or start workers with 'spawn'"
-            )
+            raise BackendError("a Predictor's threads do not survive a fork; make one in each worker process")
         if self._closed:
             raise InputError("this Predictor is closed")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.references import Reference, References
-from cafcn_deploy.inputs.folders import find_focus
+from cafcn_deploy.inputs.folders import FOCUS_SUFFIX, list_files
 from cafcn_deploy.jobs.digests import digest, value_digest
 from cafcn_deploy.predictor import Objects, Predictor, list_objects
 
@@ -28,7 +28,7 @@ class Targets:
         photos = [one.photo for own in self.objects.values() for one in own]
         masks = [one.mask for own in self.objects.values() for one in own]
         self.files = [Path(value) for value in photos + masks if isinstance(value, str | os.PathLike)]
-        self.files += [focus for focus in map(find_focus, self.files) if focus]
+        self.files += _focus_files(self.files)
 
     def __bool__(self) -> bool:
         return bool(self.names)
@@ -46,6 +46,14 @@ class Targets:
             return predictor.encode_references(self.objects[None])
         named = {name: own for name, own in self.objects.items() if name is not None}
         return predictor.encode_references(named) if named else None
+
+
+def _focus_files(photos: Sequence[Path]) -> list[Path]:
+    """The masks beside the photos. Each folder is listed once, since it may hold thousands."""
+    marked = {photo.parent / name for photo in photos for name in (photo.name, photo.stem)}
+    folders = sorted({photo.parent for photo in photos if photo.is_file()})
+    masks = [mask for folder in folders for mask in list_files(folder, FOCUS_SUFFIX)]
+    return [mask for mask in masks if mask.parent / mask.name[: -len(FOCUS_SUFFIX)] in marked]
 
 
 def named_by_path(paths: Sequence[Path]) -> Path | Mapping[str, Path] | None:

@@ -80,6 +80,13 @@ def test_a_region_goes_to_the_stronger_object_and_the_other_keeps_its_own():
     assert beaten.score < 0.5 and not beaten.mask.any()
 
 
+def test_an_object_that_keeps_only_a_scrap_is_absent():
+    scrap, winner = results(
+        (640, 480), (blobs((40, 60, 25), (100, 60, 6)), None, 3.0), (blobs((40, 60, 25)), None, 8.0)
+    )
+    assert (scrap.present, scrap.score < 0.5, winner.present) == (False, True, True)
+
+
 def test_ids_follow_boxes_that_cross_and_outlast_a_gap():
     tracker = InstanceTracker(iter(range(1, 99)))
     for step in range(20):

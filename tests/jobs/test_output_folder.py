@@ -80,6 +80,18 @@ def test_resume_keeps_what_is_finished_whatever_is_saved_now(run, root, out):
     assert [image["file_name"] for image in json.loads(after["labels/coco.json"])["images"]] == names
 
 
+def test_a_changed_mask_beside_a_reference_is_not_resumed_over(predictor, root, out):
+    def run(box):
+        mask = Image.new("L", (96, 72))
+        mask.paste(255, box)
+        mask.save(root / "b/0.mask.png")
+        os.utime(root / "b/0.mask.png", (box[0], box[0]))
+        return PhotoJob(root / "a", Output(out), root / "b/0.jpg", resume=True).run(predictor).done
+
+    assert [run((5, 5, 50, 50)), run((5, 5, 50, 50)), run((9, 9, 60, 60))] == [2, 0, 2]
+    assert len(list(out.glob("earlier/*/masks/*"))) == 2
+
+
 def test_inputs_that_link_to_old_outputs_are_refused(run, out, tmp_path):
     run("overlay")
     before = files(out)
