@@ -23,8 +23,9 @@ _LATE_START = 0.25  # seconds by which the picture may start after the sound and
 _REORDERING, _LONGEST_GAP = 0.5, 10.0  # seconds back or forward, beyond which two streams were joined
 _LEAST_STEP = 0.001
 _SHORTFALL = 0.5  # seconds by which a whole file may end before its stated length
-_STATE_THEIR_LENGTH = ("mov", "matroska", "flv", "asf", "mxf")  # FFmpeg estimates that of the others
+_STATE_THEIR_LENGTH = ("mov", "matroska", "flv", "asf", "mxf", "hls", "dash")  # FFmpeg estimates that of the others
 _BROADCAST = ("mpegts", "mpeg", "hls", "rtsp")  # their clocks may jump, and their counters skip at every join
+_FRAGMENTED_BRANDS = ("iso5", "iso6", "dash", "cmf")
 # The signs of a display matrix's first two rows, and the EXIF orientation that does the same.
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2,
@@ -61,6 +62,7 @@ class VideoReader(Reader):
             raise InputError("it holds no video that can be decoded")
         self._stream = max(pictures, key=lambda one: bool(one.disposition & one.disposition.default))
         self._format = self._container.format.name.split(",")[0]
+        self._has_size = (self._container.size or 0) > 0
         self.live = isinstance(target, str) and not self._is_recording()
         self.rate = plausible_rate(self._stream.guessed_rate or self._stream.average_rate)
         self._set_threads()
@@ -79,9 +81,13 @@ class VideoReader(Reader):
     def _is_recording(self) -> bool:
         if self._format in ("hls", "dash", "rtsp"):
             return bool(self._container.duration)
+        if self._has_size:
+            return True
         # Without a length from the server, only a finished file's header tells.
-        is_finished = self._container.duration if self._format == "matroska" else self._stream.frames
-        return self._container.size > 0 or (self._format in ("matroska", "mov") and bool(is_finished))
+        if self._format == "mov":
+            brands = self._container.metadata.get("compatible_brands", "")
+            return bool(self._stream.frames) and not any(brand in brands for brand in _FRAGMENTED_BRANDS)
+        return self._format == "matroska" and bool(self._container.duration)
 
     def _set_threads(self) -> None:
         """Each thread that decodes a frame of its own holds the picture back by one."""
@@ -103,7 +109,7 @@ class VideoReader(Reader):
             # AVI has no presentation times, but its frames come out in step with its decoding times.
             stamp = frame.dts if self._format == "avi" else frame.pts
             yield turn_upright(self._rgb(frame), orientation), clock.tick(self._seconds(stamp))
-        if self._faulty or self._is_short():
+        if self._faulty or not self._count or self._is_short():
             stated = f" of its {self._stream.frames}" if self._stream.frames > self._count else ""
             self.damage = f"cut off or damaged; {self._count}{stated} frames could be read"
 
@@ -136,7 +142,7 @@ class VideoReader(Reader):
                     self._packets += 1
                     yield packet
         except (av.FFmpegError, IndexError):  # PyAV raises the second for a stream that appears midway
-            self._faulty = True
+            self._faulty |= self._has_size  # a download of unknown size ends with an error too
         yield None
 
     def _is_short(self) -> bool:

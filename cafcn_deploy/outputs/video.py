@@ -18,7 +18,7 @@ _TICK = Fraction(1, 90_000)
 _USUAL_TICKS = 3000
 _LONGEST_SIDE = 16_384  # the encoder's limit
 # Written in fragments, so that a killed run's file plays. Closing it makes it an ordinary MP4, which seeks faster.
-_CONTAINER = {"movflags": "hybrid_fragmented+default_base_moof", "frag_duration": "500000", "flush_packets": "1"}
+_CONTAINER = {"movflags": "hybrid_fragmented+frag_every_frame+default_base_moof", "flush_packets": "1"}
 # The colours are tagged as OpenCV converts them: sRGB, through BT.601's matrix.
 _ENCODER = {"preset": "ultrafast", "tune": "zerolatency", "crf": "21", "g": "60"}
 _ENCODER |= {"colorspace": "smpte170m", "color_primaries": "bt709", "color_trc": "iec61966-2-1", "color_range": "tv"}

@@ -1,12 +1,14 @@
 """Videos as FFmpeg's own command writes them: their times, shapes and ends, and the overlays made from them."""
 
 import functools
+import io
 import json
 import shutil
 import subprocess
 import threading
+from contextlib import contextmanager
 from fractions import Fraction
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -59,12 +61,33 @@ def plain(tmp_path_factory):
     return ffmpeg(f"{SCENE} {H264}", tmp_path_factory.mktemp("video") / "plain.mp4")
 
 
+@contextmanager
+def serving(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{http.server_port}"
+        finally:
+            http.shutdown()
+
+
+def sending(body, content_type="application/octet-stream"):
+    """A server that does not say how long its answer is."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", content_type)
+            self.end_headers()
+            self.wfile.write(body)
+
+    return serving(Handler)
+
+
 @pytest.fixture
 def server(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)) as http:
-        threading.Thread(target=http.serve_forever, args=(0.02,), daemon=True).start()
-        yield f"http://127.0.0.1:{http.server_port}"
-        http.shutdown()
+    with serving(functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)) as url:
+        yield url
 
 
 WHOLE = {
@@ -140,6 +163,37 @@ def test_a_recording_at_a_url_is_a_file(tmp_path, server, name):
     assert capture.source.path == path
 
 
+@pytest.mark.parametrize(
+    ("options", "live"),
+    [
+        ("-f mpegts", True),
+        ("-f matroska -live 1", True),
+        ("-f mp4 -movflags frag_keyframe", True),
+        ("-f matroska", False),
+        ("-f mp4 -movflags faststart", False),
+    ],
+)
+def test_without_a_length_only_a_finished_file_is_a_recording(tmp_path, options, live):
+    with sending(ffmpeg(f"{SCENE} {H264} {options}", tmp_path / "a").read_bytes()) as url:
+        if live:
+            with Feed([video_source(url)]) as feed:
+                assert feed.live
+        else:
+            frames, capture = read(url)
+            assert (len(frames), capture.failure) == (20, None)
+
+
+def test_motion_jpeg_is_live_and_may_change_size():
+    body, sizes = b"", [(64, 48)] * 3 + [(32, 64)] * 3
+    for size in sizes:
+        Image.new("RGB", size).save(file := io.BytesIO(), "JPEG")
+        body += b"--f\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n" % (file.tell(), file.getvalue())
+    with sending(body, "multipart/x-mixed-replace; boundary=f") as url, Feed([video_source(url)]) as feed:
+        frames = feed.captures[0].frames(0)
+        assert feed.live and [next(frames).pixels.shape[1::-1] for _ in range(7)] == [*sizes, sizes[0]]
+        assert [event.state for event in feed.take_events()] == ["offline", "online"]
+
+
 def test_urls_are_told_apart_by_their_numbers_alone(tmp_path, server, plain):
     ffmpeg(f"-i {plain} -c copy", tmp_path / "secret.mkv")
     with Feed([video_source(f"{server}/secret.mkv?channel={n}") for n in (1, 2)]) as feed:
@@ -185,7 +239,7 @@ def test_an_overlay_plays_before_it_is_closed(tmp_path):
     shutil.copy(tmp_path / "0.mp4", tmp_path / "killed.mp4")
     video.add("later", np.zeros((48, 64, 3), np.uint8), 701)
     video.close()
-    assert times(read(tmp_path / "killed.mp4")[0])[:44] == pytest.approx(np.arange(44) / 30)
+    assert times(read(tmp_path / "killed.mp4")[0])[:58] == pytest.approx(np.arange(58) / 30)
     assert (tmp_path / "later.mp4").exists()
 
 
