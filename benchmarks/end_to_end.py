@@ -18,7 +18,7 @@ from timing import COMMAND, OUT, interleaved, process
 from cafcn_deploy.backends.cpu.host import processor_name, usable_cores
 from cafcn_deploy.backends.cpu.openvino import openvino
 from cafcn_deploy.bundle import open_bundle
-from cafcn_deploy.engine.build import probe_pixels
+from cafcn_deploy.engine.probe import probe_pixels
 from cafcn_deploy.graphs.int8 import Range, to_int8
 from cafcn_deploy.graphs.loading import HEAVY_GRAPHS, inline_attention, load_graphs, tensor_types
 from cafcn_deploy.inputs.folders import find_photos
@@ -63,7 +63,7 @@ def arithmetic_limit():
     )
     weights = np.random.default_rng(0).normal(0, 0.03, (256, 256, 3, 3)).astype(np.float32)
     model.graph.initializer.append(onnx.numpy_helper.from_array(weights, "w"))
-    quantised = to_int8(model, {f"x{n}": Range(False, [4.0] * 256) for n in range(16)}, unsigned=True)
+    quantised = to_int8(model, {f"x{n}": Range(False, [4.0] * 256) for n in range(16)}, for_cpu=True)
     core = openvino.Core()
     settings = {"NUM_STREAMS": usable_cores(), "INFERENCE_PRECISION_HINT": "f32"}
     compiled = core.compile_model(core.read_model(quantised.SerializeToString()), "CPU", settings)

@@ -14,17 +14,18 @@ from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import Bundle, open_bundle
 from cafcn_deploy.bundle.manifest import ENGINE_FOLDER
+from cafcn_deploy.engine.check import Agreement
 from cafcn_deploy.engine.lowering import lower
-from cafcn_deploy.engine.record import RECORD, Record, checksums, fingerprint
+from cafcn_deploy.engine.record import RECORD, EngineRecord, checksums, fingerprint
 
 
 def write_model(bundle: Bundle, precision: str, folder: Path) -> None:
-    """A model whose engine is ONNX Runtime's, made from TensorRT's graphs."""
+    """A model whose engine is ONNX Runtime's, made from TensorRT's graphs. It is marked as checked."""
     shutil.copytree(bundle.folder, folder, ignore=shutil.ignore_patterns(ENGINE_FOLDER))
     (engine := folder / ENGINE_FOLDER).mkdir()
     variant = Variant("onnxruntime", precision)
     runtime("onnxruntime").build(lower(bundle, Variant("tensorrt-rtx", precision)), variant, bundle, engine)
-    record = Record(bundle.digest, variant, fingerprint(variant), checksums(engine), 0, None)
+    record = EngineRecord(bundle.digest, variant, fingerprint(variant), checksums(engine), Agreement(0, 0, 1, 0, 0), 0)
     (engine / RECORD).write_bytes(msgspec.json.encode(record))
 
 

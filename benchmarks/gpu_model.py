@@ -16,13 +16,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Backend, Variant, pad_bank, reference_weights
 from cafcn_deploy.bundle import Bundle, open_bundle
-from cafcn_deploy.engine.build import TOLERANCE, probe_pixels
-from cafcn_deploy.engine.trial import probe_masks, write_engine
+from cafcn_deploy.engine.check import compare, predict
+from cafcn_deploy.engine.probe import probe_groups
+from cafcn_deploy.engine.trial import write_engine
 from cafcn_deploy.types import Pixels
 
 SECONDS = 0.7
@@ -91,20 +90,22 @@ def opened(bundle: Bundle, variant: Variant, folder: Path) -> "closing[Backend]"
 
 def measure(name: str, model: str, save: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
     bundle = open_bundle(model)
-    pixels, variants = probe_pixels(bundle.manifest.input_size), runtime(name).variants()
+    groups, variants = probe_groups(bundle.manifest.input_size), runtime(name).variants()
+    pixels = groups[0]
     variant = max(variants, key=lambda one: (one.precision == "fp16", one.attention == "plugin"))
     with tempfile.TemporaryDirectory() as scratch:
-        with opened(bundle, Variant("onnxruntime", "fp32"), Path(scratch, "reference")) as reference:
-            expected = probe_masks(reference, bundle.manifest, pixels, 1)
+        with opened(bundle, Variant("openvino", "fp32"), Path(scratch, "reference")) as reference:
+            expected = predict(reference, bundle.manifest, groups)
         began = time.perf_counter()
         with opened(bundle, variant, Path(scratch, "engine")) as backend:
             report: dict[str, Any] = {"variant": str(variant), "build_and_load_s": time.perf_counter() - began}
             ours = backend_call(backend, bundle, pixels[: backend.batch_size])
             eager = eager_call(bundle, pixels) if find_spec("torch") and find_spec("timm") else None
-            report["rows"] = []
+            report["rows"], report["faults"] = [], []
             for batch in sorted({1, backend.batch_size}):
-                masks = probe_masks(backend, bundle.manifest, pixels, batch)
-                row = {"batch": batch, "difference": float(np.abs(masks - expected).mean())}
+                agreement = compare(expected, predict(backend, bundle.manifest, groups, batch))
+                report["faults"] += agreement.faults()
+                row = {"batch": batch, "difference": agreement.difference}
                 row["ms"] = milliseconds(partial(ours, batch))
                 if eager:
                     row["eager_ms"] = milliseconds(partial(eager, batch))
@@ -132,8 +133,8 @@ def main() -> None:
     report = measure(
         options.backend, options.model, lambda found: options.json and options.json.write_text(json.dumps(found))
     )
-    if not all(row["difference"] <= TOLERANCE for row in report["rows"]):
-        raise SystemExit(f"The masks differ from FP32's by more than {TOLERANCE}.")
+    if report["faults"]:
+        raise SystemExit(f"The engine fails its check: {'; '.join(report['faults'])}")
 
 
 if __name__ == "__main__":

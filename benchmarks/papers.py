@@ -20,9 +20,9 @@ from cafcn_deploy.backends.base import pad_bank, reference_weights
 from cafcn_deploy.backends.cpu.host import HostBackend, processor_name, usable_cores
 from cafcn_deploy.backends.cpu.openvino import openvino
 from cafcn_deploy.bundle import open_bundle
-from cafcn_deploy.engine.build import PROBE
 from cafcn_deploy.engine.cache import obtain_engine
-from cafcn_deploy.engine.record import Request
+from cafcn_deploy.engine.probe import PROBE
+from cafcn_deploy.engine.record import EngineOptions
 from cafcn_deploy.graphs.loading import inline_attention, load_graphs
 from cafcn_deploy.inputs.folders import list_photos
 from cafcn_deploy.inputs.photos import read_picture
@@ -94,7 +94,7 @@ def main():
     bundle = open_bundle(parser.parse_args().bundle)
     manifest, graphs, network = bundle.manifest, load_graphs(bundle), load_network(bundle.folder)[0]
     pixels = np.stack([read_picture(photo, manifest.input_size).pixels for photo in list_photos(PROBE)[:2]])
-    engine = obtain_engine(bundle, Request())
+    engine = obtain_engine(bundle, EngineOptions())
     ours = f"engine, {engine.record.variant}"
     runs = {(ours, CORES): through(engine.load(bundle, CORES), manifest)}
     for workers in sorted({1, CORES}):

@@ -13,7 +13,7 @@ from cafcn_deploy.backends.cpu.host import usable_cores
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.choices import BackendName, Precision
 from cafcn_deploy.engine.cache import obtain_engine
-from cafcn_deploy.engine.record import Request
+from cafcn_deploy.engine.record import EngineOptions
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.groups import Finish, Group, GroupRunner, Prediction
 from cafcn_deploy.inference.model import Model
@@ -72,7 +72,7 @@ class Predictor:
         self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
         self.postprocessor = Postprocessor(threshold, min_score, refine)
-        self.engine = obtain_engine(self.bundle, Request(backend, precision))
+        self.engine = obtain_engine(self.bundle, EngineOptions(backend, precision))
         self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
         self._pool = WorkerPool(self.threads)
 

@@ -1,4 +1,4 @@
-"""Composes the example group, and the pictures that engines are checked on, from scikit-image's photos.
+"""Composes the example group, and the pictures that engines are checked on, from other packages' sample photos.
 
 Run `python examples/compose.py`. CREDITS.md names the photographers.
 """
@@ -54,7 +54,33 @@ def compose(background, objects, size=SIZE):
     return picture, masks
 
 
+def varied_photos():
+    """Whole photos with little in common, on which a model is unsure and rounding shows."""
+    from matplotlib.cbook import get_sample_data
+    from sklearn.datasets import load_sample_image
+
+    own = {
+        "astronaut": data.astronaut,
+        "cells": data.immunohistochemistry,
+        "clock": data.clock,
+        "coins": data.coins,
+        "galaxies": data.hubble_deep_field,
+        "photographer": data.camera,
+        "retina": data.retina,
+        "rocket": data.rocket,
+        "wall": data.brick,
+    }
+    photos = {name: Image.fromarray(photo()) for name, photo in own.items()}
+    photos["flower"] = Image.fromarray(load_sample_image("flower.jpg"))
+    photos["pagoda"] = Image.fromarray(load_sample_image("china.jpg"))
+    photos["admiral"] = Image.open(get_sample_data("grace_hopper.jpg"))
+    return photos
+
+
 if __name__ == "__main__":
+    (ROOT / "cafcn_deploy/engine/probe/varied").mkdir(exist_ok=True)
+    for stem, photo in varied_photos().items():
+        photo.resize((256, 256)).save(ROOT / f"cafcn_deploy/engine/probe/varied/{stem}.jpg", quality=85)
     (ROOT / "examples/cups").mkdir(exist_ok=True)
     for stem, scene in SCENES.items():
         picture, _ = compose(*scene)

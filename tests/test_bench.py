@@ -11,7 +11,7 @@ def test_bench_writes_a_table_json_and_a_plot(cli, tmp_path):
     done = cli("bench", *options, "--json", tmp_path / "b.json", "--plot", tmp_path / "b.png")
     report = json.loads((tmp_path / "b.json").read_text())
     (engine,) = report["engines"]
-    assert "onnxruntime fp32" in done.stdout and engine["difference_from_fp32"] == 0
+    assert "onnxruntime fp32" in done.stdout and engine["difference_from_fp32"] < 1e-4
     assert list(engine["stages_ms"]) == ["read", "upload", "encode", "co-attend", "decode", "write"]
     assert [point["group"] for point in engine["throughput"]] == [2, 8, 64]
     assert {"processor", "power mode", "onnxruntime"} <= report["hardware"].keys()

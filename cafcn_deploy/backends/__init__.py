@@ -18,17 +18,30 @@ class _Entry(NamedTuple):
     for_gpus: bool = False
     """Whether `auto` leaves it out on a machine without one."""
     reads_onnx: bool = True
+    build_time: str | None = None
+    """What to tell the user, if a build takes more than seconds."""
 
 
 RUNTIMES = {
-    "tensorrt": _Entry("cafcn_deploy.backends.cuda.tensorrt", ("tensorrt", "pycuda"), "tensorrt", for_gpus=True),
-    "tensorrt-rtx": _Entry(
-        "cafcn_deploy.backends.cuda.tensorrt_rtx", ("tensorrt_rtx_bindings", "pycuda"), "tensorrt-rtx", for_gpus=True
+    "tensorrt": _Entry(
+        "cafcn_deploy.backends.cuda.tensorrt",
+        ("tensorrt", "pycuda"),
+        "tensorrt",
+        for_gpus=True,
+        build_time="some minutes, and ten or more on a small Jetson; if you stop it, the finished parts are kept",
     ),
+    "tensorrt-rtx": _Entry(
+        "cafcn_deploy.backends.cuda.tensorrt_rtx",
+        ("tensorrt_rtx_bindings", "pycuda"),
+        "tensorrt-rtx",
+        for_gpus=True,
+        build_time="up to a few minutes",
+    ),
+    "torch": _Entry("cafcn_training.torch_backend", ("torch", "timm"), "train", for_gpus=True, reads_onnx=False),
     "openvino": _Entry("cafcn_deploy.backends.cpu.openvino", ("openvino",)),
     "onnxruntime": _Entry("cafcn_deploy.backends.cpu.onnxruntime", ("onnxruntime",)),
-    "torch": _Entry("cafcn_training.torch_backend", ("torch", "timm"), "train", for_gpus=True, reads_onnx=False),
 }
+"""In the order in which `auto` tries them."""
 
 
 def installed() -> list[str]:
@@ -37,7 +50,7 @@ def installed() -> list[str]:
     return [name for name in present if not RUNTIMES[name].for_gpus or _has_gpu()]
 
 
-def obstacle(name: str) -> str | None:
+def why_unavailable(name: str) -> str | None:
     """Why a back end that may well build engines here cannot run them, if it cannot."""
     if name not in RUNTIMES or "pycuda" not in RUNTIMES[name].needs:
         return None

@@ -23,7 +23,8 @@ class Variant(msgspec.Struct, frozen=True):
     attention: Literal["native", "plugin"] = "native"
 
     def __str__(self) -> str:
-        return f"{self.backend} {self.precision}" + (" with the plugin" if self.attention == "plugin" else "")
+        name = self.backend if self.precision == "auto" else f"{self.backend} {self.precision}"
+        return f"{name} with the plugin" if self.attention == "plugin" else name
 
 
 class Maps(NamedTuple):
@@ -57,14 +58,15 @@ class Backend(Protocol):
 class Runtime(Protocol):
     """The module that builds and loads one back end's engines. Each function may raise `BackendError`."""
 
-    UNSIGNED_INT8: bool
-    """Whether it takes uint8 activations."""
+    __file__: str
+
+    def uses_gpu(self) -> bool: ...
 
     def fingerprint(self) -> str:
         """The runtime's version and the device. An engine is rebuilt when this changes."""
 
     def variants(self) -> list[Variant]:
-        """What it can build on this machine."""
+        """What it can build on this machine, the likeliest to be fast and right first."""
 
     def build(self, graphs: dict[Graph, "ModelProto"], variant: Variant, bundle: Bundle, folder: Path) -> None:
         """Write an engine into the folder, from graphs already in their precision and attention."""

@@ -17,10 +17,10 @@ import psutil
 
 from cafcn_deploy.backends.cpu.host import usable_cores
 from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
-from cafcn_deploy.bench.figures import Figures, Latency, Order, Throughput
 from cafcn_deploy.bench.power import Meter
+from cafcn_deploy.bench.timings import EngineTimings, Latency, Throughput, TimingJob
 from cafcn_deploy.bundle import open_bundle
-from cafcn_deploy.engine.build import PROBE
+from cafcn_deploy.engine.probe import PROBE
 from cafcn_deploy.engine.record import read_engine
 from cafcn_deploy.files import write_whole
 from cafcn_deploy.inference.detection import MEMBER_PRIOR
@@ -40,10 +40,10 @@ _GROUPS = (2, 8, 64)
 _WARM_UP, _FEWEST_SAMPLES = 3, 10
 
 
-def main(encoded_order: str) -> None:
-    order = msgspec.json.decode(encoded_order, type=Order)
-    bundle, engine, threads = open_bundle(order.model), read_engine(Path(order.engine)), usable_cores()
-    assert engine
+def main(encoded_job: str) -> None:
+    job = msgspec.json.decode(encoded_job, type=TimingJob)
+    bundle, engine, threads = open_bundle(job.model), read_engine(Path(job.engine)), usable_cores()
+    assert engine and engine.record.agreement
     cv2.setNumThreads(1)
     with (
         closing(engine.load(bundle, threads)) as backend,
@@ -52,14 +52,20 @@ def main(encoded_order: str) -> None:
     ):
         pipeline = GroupRunner(Model(backend, bundle.manifest), pool, bundle.manifest.bank_capacity, Postprocessor())
         list(pipeline.run([Group("", list_photos(PROBE)[:2])], lambda *_: None))
-        cold_start = time.time() - order.started
-        timer = _Timer(pipeline, Path(folder), order.seconds)
+        cold_start = time.time() - job.started
+        timer = _Timer(pipeline, Path(folder), job.seconds)
         latency = [timer.latency(batch) for batch in _BATCHES if batch <= backend.batch_size]
         stages, throughput = timer.stages(), [timer.throughput(size) for size in _GROUPS]
-    figures = Figures(
-        engine.record.variant, engine.record.difference, cold_start, _peak_memory() / 1e6, stages, latency, throughput
+    figures = EngineTimings(
+        engine.record.variant,
+        engine.record.agreement.difference,
+        cold_start,
+        _peak_memory() / 1e6,
+        stages,
+        latency,
+        throughput,
     )
-    Path(order.answer).write_bytes(msgspec.json.encode(figures))
+    Path(job.answer).write_bytes(msgspec.json.encode(figures))
 
 
 class _Timer:

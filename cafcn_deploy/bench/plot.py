@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
-from cafcn_deploy.bench.figures import Figures
+from cafcn_deploy.bench.timings import EngineTimings
 
 
-def plot(rows: Sequence[Figures], title: str) -> bytes:
+def plot(rows: Sequence[EngineTimings], title: str) -> bytes:
     """A PNG: where a picture's time goes, and throughput against the group's size."""
     figure = Figure(figsize=(11, 4), layout="constrained")
     figure.suptitle(title, parse_math=False)

@@ -1,6 +1,7 @@
 """Opens a bundle, and hands out its files only once their checksums hold."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,8 +63,13 @@ def open_bundle(model: str | Path) -> Bundle:
     return bundle
 
 
-def check_replaceable(folder: Path) -> None:
-    """A bundle may be written only where there is nothing, or nothing but another bundle and its engine."""
+def check_replaceable(folder: Path, digests: Collection[str]) -> None:
+    """A bundle may be written only where there is nothing, or nothing but one of these models and its engine."""
     held = {path.name for path in folder.iterdir()} if folder.exists() else set()
-    if held and (MANIFEST not in held or held - {MANIFEST, ENGINE_FOLDER, *open_bundle(folder).manifest.files}):
+    if not held:
+        return
+    there = open_bundle(folder) if MANIFEST in held else None
+    if there is None or held - {MANIFEST, ENGINE_FOLDER, *there.manifest.files}:
         raise OutputError(f"{folder}: holds files that are not a bundle's; give --out a new folder")
+    if there.digest not in digests:
+        raise OutputError(f"{folder}: holds another model, which would be lost; give --out a new folder, or delete it")

@@ -8,6 +8,10 @@ from cafcn_deploy.bundle.manifest import Download
 from cafcn_deploy.errors import BundleError
 
 FOLDER_VARIABLE = "CAFCN_BACKBONES"
+_REVISIONS = {
+    "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1": "ed25f3a31f01632728cabb09d1542f84ab7b0056"
+}
+"""The commit that holds the file with each checksum, so that a new upload to its repository breaks no bundle."""
 
 
 def fetch(download: Download) -> Path:
@@ -26,9 +30,10 @@ def _from_hub(download: Download) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    cached = try_to_load_from_cache(download.repository, download.file)
+    place, revision = (download.repository, download.file), _REVISIONS.get(download.sha256)
+    cached = try_to_load_from_cache(*place, revision=revision)
     try:
-        return Path(cached if isinstance(cached, str) else hf_hub_download(download.repository, download.file))
+        return Path(cached if isinstance(cached, str) else hf_hub_download(*place, revision=revision))
     except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
         raise BundleError(
             f"cannot download {download.file} from https://huggingface.co/{download.repository} "

@@ -58,6 +58,14 @@ def main() -> None:
         try:
             _refuse_misplaced_urls()
             app(prog_name="cafcn-deploy")
+        except ImportError:
+            from cafcn_deploy.doctor import examine_opencv
+
+            opencv = examine_opencv()  # the one dependency that pip leaves out, on a Jetson
+            if opencv.works:
+                raise
+            say(f"error: {opencv.detail}; {opencv.fix}")
+            sys.exit(NOTHING_RAN)
         except (CafcnError, OSError) as error:
             named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
             say(f"error: {named or error}")

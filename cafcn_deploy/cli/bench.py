@@ -10,7 +10,7 @@ from cafcn_deploy.cli.terminal import needs_extra, print_table, printable, say
 from cafcn_deploy.errors import BackendError, OutputError
 
 if TYPE_CHECKING:
-    from cafcn_deploy.bench.figures import Figures
+    from cafcn_deploy.bench.timings import EngineTimings
 
 
 def command(
@@ -28,9 +28,9 @@ def command(
     import msgspec
 
     from cafcn_deploy.bench import bench, describe_hardware
-    from cafcn_deploy.bench.figures import Figures
+    from cafcn_deploy.bench.timings import EngineTimings
     from cafcn_deploy.bundle import open_bundle
-    from cafcn_deploy.engine.record import Request
+    from cafcn_deploy.engine.record import EngineOptions
     from cafcn_deploy.files import write_report
     from cafcn_deploy.inputs.folders import PHOTO_SUFFIXES
 
@@ -43,8 +43,8 @@ def command(
     title = f"{bundle.manifest.name} on {hardware['processor']}, {hardware['cores']} cores, GPU: {hardware['GPU']}"
     say("Building and checking the engines.")
     rows, skipped = [], []
-    for outcome in bench(bundle, Request(backend, precision), seconds):
-        if isinstance(outcome, Figures):
+    for outcome in bench(bundle, EngineOptions(backend, precision), seconds):
+        if isinstance(outcome, EngineTimings):
             rows.append(outcome)
             say(f"{outcome.variant}: timed")
         else:
@@ -61,7 +61,7 @@ def command(
         write_report(plot, draw(rows, title))
 
 
-def _print_tables(rows: "list[Figures]") -> None:
+def _print_tables(rows: "list[EngineTimings]") -> None:
     def table(header: list[str], lines: list[tuple[object, ...]]) -> None:
         print()
         print_table(["engine", *header], [[_cell(value) for value in line] for line in lines])

@@ -1,6 +1,5 @@
 """`cafcn-deploy build-engine`."""
 
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,32 +18,30 @@ def command(
         Path | None, typer.Option(help="Your own photos, in this folder and below, to set INT8's ranges.")
     ] = None,
     attention: Annotated[Attention, typer.Option(help="Our CUDA kernel, or the runtime's own operators.")] = "auto",
-    out: Annotated[Path | None, typer.Option(help="Also write the engine and its model here, for --model.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Write the engine and its model here, for --model. Other runs do not use it.")
+    ] = None,
     model: options.Model = "edge",
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
 ) -> None:
     """Compile a model for this machine, check it against FP32, and make it the engine that `run` uses."""
-    from cafcn_deploy.backends import obstacle
-    from cafcn_deploy.bundle import check_replaceable, open_bundle
-    from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, MANIFEST
+    from cafcn_deploy.backends import why_unavailable
+    from cafcn_deploy.bundle import open_bundle
+    from cafcn_deploy.bundle.manifest import ENGINE_FOLDER
     from cafcn_deploy.engine.cache import build_engine
-    from cafcn_deploy.engine.record import Request
-    from cafcn_deploy.files import replacing_folder
+    from cafcn_deploy.engine.package import package_engine
+    from cafcn_deploy.engine.record import EngineOptions
 
-    bundle = open_bundle(model)
+    bundle, wanted = open_bundle(model), EngineOptions(backend, precision, attention)
     if out is None and (bundle.folder / ENGINE_FOLDER).exists():
         out = bundle.folder  # its own engine would otherwise go on being used
     if out:
-        check_replaceable(out)
-    engine = build_engine(bundle, Request(backend, precision, attention), calibration, _report)
-    if out:
-        with replacing_folder(out) as folder:
-            for name in (MANIFEST, *bundle.manifest.files):
-                shutil.copyfile(bundle.folder / name, folder / name)
-            shutil.copytree(engine.folder, folder / ENGINE_FOLDER)
+        engine = package_engine(bundle, wanted, calibration, _report, out)
+    else:
+        engine = build_engine(bundle, wanted, calibration, _report)
     print(printable(f"Chose {engine.record.variant}: {out or engine.folder}"))
-    if reason := obstacle(engine.record.variant.backend):
+    if reason := why_unavailable(engine.record.variant.backend):
         say(f"`run` does not use this engine here, because {reason}.")
 
 
@@ -52,10 +49,10 @@ def _report(trial: "Trial") -> None:
     facts = []
     if engine := trial.engine:
         facts.append(f"{engine.size / 1e6:6.1f} MB")
-        if engine.record.difference is None:
+        if engine.record.agreement is None:
             facts.append("unchecked: it cannot run here, and is checked at its first load")
         else:
-            facts.append(f"difference from FP32 {engine.record.difference:.5f}")
+            facts.append(str(engine.record.agreement))
             facts.append(f"latency {engine.record.milliseconds:7.2f} ms")
     if trial.failure:
         facts.append(f"FAILED: {trial.failure}")

@@ -7,7 +7,7 @@ from cafcn_deploy.cli.terminal import NOTHING_RAN, printable
 
 def command() -> None:
     """Show what is installed, which back ends work, and how to fix those that do not."""
-    from cafcn_deploy.doctor import describe_machine, examine
+    from cafcn_deploy.doctor import OPENCV, describe_machine, examine
 
     # Plain lines, which survive being pasted into a shell or a bug report.
     for name, value in describe_machine().items():
@@ -18,5 +18,6 @@ def command() -> None:
         print(printable(f"{finding.name:<20} {'works' if finding.works else 'no':<6} {finding.detail}"))
         if finding.fix:
             print(printable(f"{'':<27} fix: {finding.fix}"))
-    if not any(finding.works for finding in findings if finding.name == "onnxruntime"):
-        raise typer.Exit(NOTHING_RAN)  # every engine is checked against it, so none can be built
+    working = {finding.name for finding in findings if finding.works}
+    if OPENCV not in working or not working & {"openvino", "onnxruntime"}:  # engines are checked against one of those
+        raise typer.Exit(NOTHING_RAN)

@@ -1,180 +1,212 @@
-"""Builds every variant that a request admits, checks each against FP32, and keeps the fastest that passes."""
+"""Builds the variants that the options admit, likeliest first, and checks each against FP32."""
 
 import itertools
-import math
+import logging
 import shutil
-from collections.abc import Callable
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from cafcn_deploy.backends import installed, obstacle, runtime
+from cafcn_deploy.backends import RUNTIMES, installed, why_unavailable
 from cafcn_deploy.backends.base import Variant
+from cafcn_deploy.backends.cuda.gpu import gpu_setup
 from cafcn_deploy.bundle import Bundle
+from cafcn_deploy.engine.check import Agreement, Predictions, compare
 from cafcn_deploy.engine.child import call_in_child
-from cafcn_deploy.engine.job import CALIBRATED, JOB, MASKS, OUTCOME, Job, Outcome
-from cafcn_deploy.engine.record import RECORD, Engine, Record, Request, checksums, fingerprint
-from cafcn_deploy.errors import BackendError, BundleError, InputError
-from cafcn_deploy.inputs.folders import find_photos, list_photos, spread
-from cafcn_deploy.inputs.photos import read_picture
-from cafcn_deploy.types import Array, Pixels
+from cafcn_deploy.engine.messages import ANSWER, CALIBRATED, JOB, PREDICTIONS, Answer, TrialJob
+from cafcn_deploy.engine.probe import probe_groups
+from cafcn_deploy.engine.record import Engine, EngineOptions, EngineRecord, GpuFailure, checksums
+from cafcn_deploy.errors import BackendError, BundleError, InputError, OutputError
+from cafcn_deploy.files import cache_folder, write_whole
+from cafcn_deploy.types import Pixels
 
-PROBE = Path(__file__).parent / "probe"
-TOLERANCE = 0.01
-"""The largest mean absolute difference from the FP32 masks that an engine may have."""
-_REFERENCE = Variant("onnxruntime", "fp32")
+log = logging.getLogger(__name__)
+
+_REFERENCES = (Variant("openvino", "fp32"), Variant("onnxruntime", "fp32"))
+"""Engines are compared with the first of these that runs."""
+_CLEARLY_FASTER = 0.9
 _CALIBRATION_PHOTOS = 128
 _CALIBRATION_GROUP = 8
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One attempt. A back end that could not start has one, whose variant's precision is `auto`."""
+
     variant: Variant
     engine: Engine | None
     failure: str | None
 
 
-@dataclass(frozen=True)
-class Calibration:
-    """Where INT8 ranges come from, if not from the bundle."""
+class Builder:
+    """Leaves its engines in subfolders of `scratch`. INT8's ranges come from `photos`, or `ranges`, or the bundle."""
 
-    photos: Path | None = None
-    ranges: bytes | None = None
-
-
-def candidates(request: Request) -> list[Variant]:
-    variants: list[Variant] = []
-    for name in installed() if request.backend == "auto" else [request.backend]:
-        try:
-            variants += runtime(name).variants()
-        except BackendError:
-            if request.backend != "auto":
-                raise
-    admitted = [variant for variant in variants if request.admits(variant)]
-    if not admitted:
-        asked = ", ".join(
-            f"--{key} {value}" for key, value in msgspec.structs.asdict(request).items() if value != "auto"
-        )
-        raise BackendError(f"nothing here can build {asked}; this machine has {', '.join(map(str, variants))}")
-    return admitted
-
-
-def build(
-    bundle: Bundle,
-    request: Request,
-    calibration: Calibration,
-    scratch: Path,
-    report: Callable[[Trial], None],
-    unchecked: Engine | None = None,
-    thorough: bool = True,
-) -> Engine:
-    """The engine is left in a subfolder of `scratch`. An `unchecked` one that passes is taken as it is."""
-    variants = _suitable(bundle, request)
-    for name in bundle.manifest.downloads:  # here, so that a download shows its progress and its error once
-        bundle.verified(name)
-    bench = _Bench(bundle, calibration, scratch)
-    reference = None
-    if not all(obstacle(variant.backend) for variant in variants):
-        reference = bench.attempt(_REFERENCE)
-        if reference.failure:
-            raise BundleError(f"{bundle.folder}: the model does not run: {reference.failure}")
-    if unchecked and (trial := bench.attempt(unchecked.record.variant, unchecked)).engine and not trial.failure:
-        return trial.engine
-    trials = []
-    for variant in variants:
-        trials.append(reference if reference and variant == _REFERENCE else bench.attempt(variant))
-        report(trials[-1])
-        if not thorough and not trials[-1].failure:
-            break
-    passed = [trial.engine for trial in trials if trial.engine and not trial.failure]
-    if not passed:
-        raise BackendError("no engine passed: " + "; ".join(f"{trial.variant}: {trial.failure}" for trial in trials))
-    # Where nothing could be timed, FP16 is the one most likely to be both fast and right.
-    return min(passed, key=lambda one: (one.record.milliseconds or math.inf, one.record.variant.precision != "fp16"))
-
-
-def probe_pixels(side: int) -> Pixels:
-    """The group of photos that engines are checked on."""
-    return np.stack([read_picture(photo, side).pixels for photo in list_photos(PROBE)])
-
-
-def _suitable(bundle: Bundle, request: Request) -> list[Variant]:
-    if request.attention != "plugin" and all(variant.attention == "native" for variant in candidates(request)):
-        return candidates(request)
-    from cafcn_deploy.graphs.attention import has_attention
-
-    if has_attention(bundle):
-        return candidates(request)
-    if request.attention == "plugin":
-        raise BackendError(f"{bundle.manifest.name} has no co-attention, so --attention plugin does not apply to it")
-    return candidates(msgspec.structs.replace(request, attention="native"))
-
-
-class _Bench:
-    def __init__(self, bundle: Bundle, calibration: Calibration, scratch: Path) -> None:
-        self.bundle, self.calibration, self.scratch = bundle, calibration, scratch
-        self.expected: Array | None = None
+    def __init__(self, bundle: Bundle, scratch: Path, photos: Path | None = None, ranges: bytes | None = None) -> None:
+        self._bundle, self._scratch, self._photos, self._ranges = bundle, scratch, photos, ranges
+        self._done: dict[Variant, Trial] = {}
+        self._expected: Predictions | None = None
         side = bundle.manifest.input_size
-        probe = probe_pixels(side)
-        if calibration.photos:
-            groups = _calibration_groups(calibration.photos, side)
-            np.savez(scratch / "calibration.npz", *groups)
-            probe = sorted(groups, key=len)[-1]  # an engine fitted to the user's photos is judged on them
-        np.save(scratch / "probe.npy", probe)
+        groups = probe_groups(side)
+        if photos:
+            own = calibration_groups(photos, side)
+            np.savez(scratch / "calibration.npz", *own)
+            groups.append(max(own, key=len))
+        np.savez(scratch / "pictures.npz", *groups)
 
-    def attempt(self, variant: Variant, built: Engine | None = None) -> Trial:
-        desk = self.scratch / ("checked" if built else "") / "-".join(msgspec.structs.astuple(variant))
-        (folder := desk / "engine").mkdir(parents=True)
+    def trials(self, options: EngineOptions, thorough: bool) -> Iterator[Trial]:
+        """Each is made when it is asked for. Unless `thorough`, a precision is tried with only one attention."""
+        if options.attention == "plugin" and not self._has_attention():
+            model = self._bundle.manifest.name
+            raise BackendError(f"{model} has no co-attention, so --attention plugin does not apply to it")
+        offered: list[Variant] = []
+        tried = False
+        for name in installed() if options.backend == "auto" else [options.backend]:
+            answer = self._call("list_variants", Path(tempfile.mkdtemp(dir=self._scratch)), name, name)
+            if options.backend == "auto" and not answer.error and RUNTIMES[name].for_gpus and not answer.uses_gpu:
+                answer = Answer(error="this build of it does not see the GPU")
+            if answer.error and options.backend != "auto":
+                raise BackendError(answer.error if name in answer.error else f"{name}: {answer.error}")
+            if answer.error:
+                tried = True
+                yield Trial(Variant(name, "auto"), None, answer.error)
+            offered += answer.variants
+            for variant in self._candidates(answer.variants, options, thorough):
+                tried = True
+                yield self._checked(variant)
+        if not tried:
+            raise BackendError(f"nothing here can build {options}; this machine has {', '.join(map(str, offered))}")
+
+    def check(self, engine: Engine) -> Trial:
+        """Try an engine that was built where it could not run."""
+        self._run_reference()
+        return self._attempt(engine.record.variant, engine)
+
+    def _has_attention(self) -> bool:
+        from cafcn_deploy.graphs.attention import has_attention
+
+        return has_attention(self._bundle)
+
+    def _candidates(self, variants: list[Variant], options: EngineOptions, thorough: bool) -> list[Variant]:
+        admitted = [variant for variant in variants if options.admits(variant)]
+        if any(variant.attention == "plugin" for variant in admitted) and not self._has_attention():
+            admitted = [variant for variant in admitted if variant.attention == "native"]
+        if thorough:
+            return admitted
+        firsts: dict[str, Variant] = {}
+        for variant in admitted:
+            firsts.setdefault(variant.precision, variant)
+        return list(firsts.values())
+
+    def _checked(self, variant: Variant) -> Trial:
+        for name in self._bundle.manifest.downloads:  # here, so that a download shows its progress and its error once
+            self._bundle.verified(name)
+        if not why_unavailable(variant.backend):
+            self._run_reference()
+        if variant not in self._done and RUNTIMES[variant.backend].build_time:
+            log.info("Building %s, which takes %s.", variant, RUNTIMES[variant.backend].build_time)
+        return self._done.get(variant) or self._attempt(variant)
+
+    def _run_reference(self) -> None:
+        for variant in _REFERENCES:
+            if self._expected is None:
+                self._done[variant] = self._attempt(variant)
+        if self._expected is None:
+            raise BundleError(f"{self._bundle.folder}: the model does not run: {_failures(list(self._done.values()))}")
+
+    def _attempt(self, variant: Variant, built: Engine | None = None) -> Trial:
+        name = "-".join(msgspec.structs.astuple(variant))
+        workplace = self._scratch / ("checked" if built else "") / name
+        folder = workplace / "engine"
+        folder.mkdir(parents=True)
         if built:
-            for name in built.record.files:
-                shutil.copyfile(built.folder / name, folder / name)
-        elif self.calibration.ranges and variant.precision == "int8":
-            (folder / CALIBRATED).write_bytes(self.calibration.ranges)
-        outcome = self._in_child(variant, folder, desk, builds=not built)
-        if outcome.error:
-            return Trial(variant, None, outcome.error)
-        difference = None if outcome.milliseconds is None else self._difference(np.load(desk / MASKS))
-        record = Record(
-            self.bundle.digest, variant, fingerprint(variant), checksums(folder), difference, outcome.milliseconds
-        )
-        (folder / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(record)))
-        if difference is None or difference <= TOLERANCE:
-            return Trial(variant, Engine(folder, record), None)
-        return Trial(variant, Engine(folder, record), f"differs from FP32 by {difference:.4f}, over {TOLERANCE}")
-
-    def _difference(self, masks: Array) -> float:
-        """The worst of the batch sizes tried. The first masks seen are the reference's."""
-        self.expected = masks[0] if self.expected is None else self.expected
-        return float(np.abs(masks - self.expected).mean((1, 2, 3)).max())
-
-    def _in_child(self, variant: Variant, folder: Path, desk: Path, builds: bool) -> Outcome:
-        job = Job(
-            model=str(self.bundle.folder.absolute()),
+            for file in built.record.files:
+                shutil.copyfile(built.folder / file, folder / file)
+        elif self._ranges and variant.precision == "int8":
+            (folder / CALIBRATED).write_bytes(self._ranges)
+        job = TrialJob(
+            model=str(self._bundle.folder.absolute()),
             variant=variant,
             folder=str(folder),
-            probe=str(self.scratch / "probe.npy"),
-            calibration=str(self.scratch / "calibration.npz") if self.calibration.photos else None,
-            builds=builds,
-            runs=not obstacle(variant.backend),
+            pictures=str(self._scratch / "pictures.npz"),
+            calibration=str(self._scratch / "calibration.npz") if self._photos else None,
+            builds=not built,
+            runs=not why_unavailable(variant.backend),
         )
-        (desk / JOB).write_bytes(msgspec.json.encode(job))
-        status, last_words = call_in_child("cafcn_deploy.engine.trial", "main", str(desk))
-        if status:
-            return Outcome(error=f"the builder ended with status {status}. {last_words}".strip())
-        outcome = msgspec.json.decode((desk / OUTCOME).read_bytes(), type=Outcome)
-        # TensorRT gives its reasons only to its log.
-        return Outcome(error=f"{outcome.error} ({last_words})") if outcome.error and "[TRT]" in last_words else outcome
+        (workplace / JOB).write_bytes(msgspec.json.encode(job))
+        answer = self._call("try_variant", workplace, name)
+        if answer.error:
+            return Trial(variant, None, answer.error)
+        agreement = self._compare(workplace / PREDICTIONS) if job.runs else None
+        files = checksums(folder)
+        record = EngineRecord(self._bundle.digest, variant, answer.fingerprint, files, agreement, answer.milliseconds)
+        faults = agreement.faults() if agreement else []
+        return Trial(variant, Engine(folder, record).saved(), "; ".join(faults) or None)
+
+    def _compare(self, path: Path) -> Agreement:
+        """The worst of the batch sizes tried. The first predictions seen are the reference's."""
+        with np.load(path) as saved:
+            runs = list(map(Predictions, saved["masks"], saved["presence"]))
+        self._expected = self._expected or runs[0]
+        agreements = [compare(self._expected, run) for run in runs]
+        return max(agreements, key=lambda one: (len(one.faults()), one.difference))
+
+    def _call(self, function: str, workplace: Path, log_name: str, *arguments: str) -> Answer:
+        child = call_in_child("cafcn_deploy.engine.trial", function, str(workplace), *arguments)
+        if child.status:
+            error = child.describe_crash()
+        else:
+            answer = msgspec.json.decode((workplace / ANSWER).read_bytes(), type=Answer)
+            if not answer.error or not child.output:
+                return answer
+            error = answer.error
+        # TensorRT gives its reasons only to its log, and the first is the cause of the rest.
+        cause = next((line for line in child.output if "[TRT]" in line), "")
+        if cause not in error:
+            error += f" ({cause})"
+        path = cache_folder() / "logs" / f"{self._bundle.digest}-{log_name}.log"
+        with suppress(OSError, OutputError):  # a read-only cache keeps no log
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, "\n".join([*child.output, ""]).encode())
+            error += f" [log: {path}]"
+        return Answer(error=error)
 
 
-def _calibration_groups(folder: Path, side: int) -> list[Array]:
-    photos = find_photos(folder)
-    if not photos:
-        raise InputError(f"{folder}: no photos here or in its subfolders")
+def choose(trials: Sequence[Trial]) -> Engine:
+    """The fastest engine that passed. A likelier one wins a close race, since the timings are short."""
+    passed = [trial.engine for trial in trials if trial.engine and not trial.failure]
+    if not passed:
+        raise BackendError(f"no engine passed: {_failures(trials)}")
+    best = passed[0]
+    for engine in passed:
+        if (engine.record.milliseconds or np.inf) < _CLEARLY_FASTER * (best.record.milliseconds or np.inf):
+            best = engine
+    on_gpu = [trial for trial in trials if RUNTIMES[trial.variant.backend].for_gpus]
+    if on_gpu and all(trial.failure for trial in on_gpu):
+        failure = GpuFailure(_failures(on_gpu[:1]), gpu_setup())
+        return replace(best, record=msgspec.structs.replace(best.record, gpu_failure=failure)).saved()
+    return best
+
+
+def calibration_groups(folder: Path, side: int) -> list[Pixels]:
+    """Groups of photos that lie in one folder, spread over all those in and below this one."""
+    from cafcn_deploy.inputs.folders import find_photos, spread
+    from cafcn_deploy.inputs.photos import read_picture
+
     groups = []
-    chosen = [photos[index] for index in spread(len(photos), _CALIBRATION_PHOTOS)]
-    for _, siblings in itertools.groupby(chosen, key=lambda photo: photo.parent):
-        pixels = np.stack([read_picture(photo, side).pixels for photo in siblings])
-        groups += np.array_split(pixels, -(-len(pixels) // _CALIBRATION_GROUP))
-    return groups
+    for _, found in itertools.groupby(find_photos(folder), key=lambda photo: photo.parent):
+        siblings = list(found)
+        count = -(-len(siblings) // _CALIBRATION_GROUP)
+        groups += [siblings[first::count] for first in range(count)]
+    if not groups:
+        raise InputError(f"{folder}: no photos here or in its subfolders")
+    chosen = spread(len(groups), _CALIBRATION_PHOTOS // max(map(len, groups)))
+    return [np.stack([read_picture(photo, side).pixels for photo in groups[index]]) for index in chosen]
+
+
+def _failures(trials: Sequence[Trial]) -> str:
+    return "; ".join(f"{trial.variant}: {trial.failure}" for trial in trials)

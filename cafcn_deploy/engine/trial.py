@@ -1,7 +1,8 @@
-"""Builds one variant and tries it on real pictures, in a process of its own: runtimes can crash."""
+"""The builder's work with the runtimes, which it does in child processes: even importing one can crash."""
 
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -12,27 +13,63 @@ from cafcn_deploy.backends import RUNTIMES, runtime
 from cafcn_deploy.backends.base import Backend, Variant, pad_bank, reference_weights
 from cafcn_deploy.bundle import Bundle, open_bundle
 from cafcn_deploy.bundle.manifest import Manifest
-from cafcn_deploy.engine.calibration import measure_ranges
-from cafcn_deploy.engine.job import CALIBRATED, JOB, MASKS, OUTCOME, Job, Outcome
-from cafcn_deploy.engine.lowering import lower
+from cafcn_deploy.engine.check import predict
+from cafcn_deploy.engine.messages import ANSWER, CALIBRATED, JOB, PREDICTIONS, Answer, TrialJob
+from cafcn_deploy.engine.record import fingerprint
 from cafcn_deploy.errors import CafcnError
-from cafcn_deploy.graphs.loading import load_graphs
-from cafcn_deploy.types import Array, Pixels
+from cafcn_deploy.types import Pixels
 
 _TIMING_SECONDS = 0.25
 
 
-def probe_masks(backend: Backend, manifest: Manifest, pixels: Pixels, batch: int) -> Array:
-    """A group's masks, from calls of `batch` pictures."""
-    pixels = pixels[: manifest.bank_capacity]
-    parts = [slice(start, start + batch) for start in range(0, len(pixels), batch)]
-    encoded = [backend.encode(pixels[part]) for part in parts]
-    bank = backend.make_bank(pad_bank([row for features in encoded for row in backend.summaries(features)], manifest))
-    weights = reference_weights(len(pixels), range(len(pixels)), manifest)
-    maps = [backend.decode(features, bank, weights[part]) for features, part in zip(encoded, parts, strict=True)]
-    masks, presence, _ = map(np.concatenate, zip(*maps, strict=True))
-    # Presence decides whether a mask is kept at all, so it is part of what must agree.
-    return np.asarray(masks * (0.5 + 0.5 * np.tanh(presence / 2))[:, None, None] if manifest.judges_presence else masks)
+def write_engine(bundle: Bundle, variant: Variant, folder: Path) -> None:
+    """The runtime's files alone, unchecked, with the ranges that the folder holds if it holds any."""
+    from cafcn_deploy.engine.lowering import lower
+
+    ranges = (folder / CALIBRATED).read_bytes() if (folder / CALIBRATED).exists() else None
+    graphs = lower(bundle, variant, ranges) if RUNTIMES[variant.backend].reads_onnx else {}
+    runtime(variant.backend).build(graphs, variant, bundle, folder)
+
+
+def list_variants(folder: str, backend: str) -> None:
+    _answer(folder, lambda: Answer(variants=runtime(backend).variants(), uses_gpu=runtime(backend).uses_gpu()))
+
+
+def try_variant(folder: str) -> None:
+    _answer(folder, lambda: _try(msgspec.json.decode(Path(folder, JOB).read_bytes(), type=TrialJob), Path(folder)))
+
+
+def _answer(folder: str, work: Callable[[], Answer]) -> None:
+    try:
+        answer = work()
+    except (CafcnError, OSError) as error:
+        answer = Answer(error=str(error))
+    Path(folder, ANSWER).write_bytes(msgspec.json.encode(answer))
+
+
+def _try(job: TrialJob, workplace: Path) -> Answer:
+    bundle, folder = open_bundle(job.model), Path(job.folder)
+    if job.calibration and job.variant.precision == "int8":
+        from cafcn_deploy.engine.calibration import calibrate
+
+        ranges = calibrate(bundle, _read_groups(job.calibration))
+        (folder / CALIBRATED).write_bytes(msgspec.json.encode(ranges))
+    if job.builds:
+        write_engine(bundle, job.variant, folder)
+    if not job.runs:
+        return Answer(fingerprint=fingerprint(job.variant))
+    groups = _read_groups(job.pictures)
+    with closing(runtime(job.variant.backend).load(folder, job.variant, bundle, threads=1)) as backend:
+        # A GPU runs other kernels for a batch than for one picture, so both are checked.
+        runs = [predict(backend, bundle.manifest, groups, batch) for batch in sorted({1, backend.batch_size})]
+        np.savez(workplace / PREDICTIONS, masks=[run.masks for run in runs], presence=[run.presence for run in runs])
+        milliseconds = _latency(backend, bundle.manifest, groups[0][:1])
+    return Answer(fingerprint=fingerprint(job.variant), milliseconds=milliseconds)
+
+
+def _read_groups(path: str) -> list[Pixels]:
+    with np.load(path) as groups:
+        return list(groups.values())
 
 
 def _latency(backend: Backend, manifest: Manifest, picture: Pixels) -> float:
@@ -45,37 +82,3 @@ def _latency(backend: Backend, manifest: Manifest, picture: Pixels) -> float:
         backend.decode(backend.encode(picture), bank, weights)
         seconds.append(time.perf_counter() - began)
     return 1000 * statistics.median(seconds)
-
-
-def write_engine(bundle: Bundle, variant: Variant, folder: Path) -> None:
-    """The runtime's files alone, unchecked, with the ranges that the folder holds if it holds any."""
-    ranges = (folder / CALIBRATED).read_bytes() if (folder / CALIBRATED).exists() else None
-    graphs = lower(bundle, variant, ranges) if RUNTIMES[variant.backend].reads_onnx else {}
-    runtime(variant.backend).build(graphs, variant, bundle, folder)
-
-
-def _work(job: Job, desk: Path) -> Outcome:
-    bundle, folder = open_bundle(job.model), Path(job.folder)
-    if job.calibration and job.variant.precision == "int8":
-        with np.load(job.calibration) as groups:
-            ranges = measure_ranges(load_graphs(bundle), bundle.manifest, list(groups.values()))
-        (folder / CALIBRATED).write_bytes(msgspec.json.encode(ranges))
-    if job.builds:
-        write_engine(bundle, job.variant, folder)
-    if not job.runs:
-        return Outcome()
-    pixels = np.load(job.probe)
-    with closing(runtime(job.variant.backend).load(folder, job.variant, bundle, threads=1)) as backend:
-        # A GPU runs other kernels for a batch than for one picture, so both are checked.
-        masks = [probe_masks(backend, bundle.manifest, pixels, batch) for batch in {1, backend.batch_size}]
-        np.save(desk / MASKS, np.stack(masks))
-        return Outcome(milliseconds=_latency(backend, bundle.manifest, pixels[:1]))
-
-
-def main(folder: str) -> None:
-    desk = Path(folder)
-    try:
-        outcome = _work(msgspec.json.decode((desk / JOB).read_bytes(), type=Job), desk)
-    except (CafcnError, OSError) as error:
-        outcome = Outcome(error=str(error))
-    (desk / OUTCOME).write_bytes(msgspec.json.encode(outcome))

@@ -12,25 +12,27 @@ from cafcn_deploy.graphs.loading import rebuilt, tensor_types, weights_of
 from cafcn_deploy.types import Array
 
 
-def settings(node: NodeProto) -> dict[str, Any]:
+def attributes(node: NodeProto) -> dict[str, Any]:
     return {item.name: helper.get_attribute_value(item) for item in node.attribute}
 
 
 def is_plain(node: NodeProto) -> bool:
     """Whether a convolution is dense and undilated, with its padding spelt out."""
-    own = settings(node)
+    own = attributes(node)
     unusual = own.get("auto_pad", b"NOTSET") != b"NOTSET" or "output_shape" in own or any(own.get("output_padding", ()))
     return not unusual and own.get("group", 1) == 1 and set(own.get("dilations", [1])) == {1}
 
 
-class Surgery:
+class GraphEditor:
+    """Applies rules to a graph, and drops what they leave unused."""
+
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model, self.weights = model, weights_of(model)
         self.producers = {name: node for node in model.graph.node for name in node.output}
         self.nodes: list[NodeProto] = []
         self._count = 0
 
-    def apply(self, rules: Sequence[Callable[["Surgery", NodeProto], str | None]]) -> onnx.ModelProto:
+    def apply(self, rules: Sequence[Callable[["GraphEditor", NodeProto], str | None]]) -> onnx.ModelProto:
         """A rule either returns None, or adds nodes and returns the tensor that replaces the node's output."""
         for node in self.model.graph.node:
             if any(rule(self, node) for rule in rules):
@@ -39,9 +41,9 @@ class Surgery:
                 self.nodes.append(node)
         return rebuilt(self.model, self._needed(), self.weights) if self._count else self.model
 
-    def add(self, operator: str, *inputs: str | Array | list[int], **attributes: Any) -> str:
+    def add(self, operator: str, *inputs: str | Array | list[int], **options: Any) -> str:
         names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
-        self.nodes.append(helper.make_node(operator, names, [output := self._fresh()], **attributes))
+        self.nodes.append(helper.make_node(operator, names, [output := self._fresh()], **options))
         return output
 
     def kernel(self, node: NodeProto) -> Array | None:

@@ -1,4 +1,6 @@
-"""Writes FP16 into a graph's types. Inputs, outputs, and whatever sums or divides stay in FP32."""
+"""Writes FP16 into a graph's types. Whatever sums or divides stays in FP32, as does all that the host sees."""
+
+from collections.abc import Collection
 
 import numpy as np
 import onnx
@@ -16,20 +18,22 @@ _FOLLOWING = {
 _NARROWED_INPUTS = {"Resize": 1, COATTENTION.name: 3}  # the rest are scales, bias and weights
 
 
-def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
+def to_fp16(model: onnx.ModelProto, half_inputs: Collection[str] = ()) -> onnx.ModelProto:
+    """The graph in FP16. Features that are computed in FP16 leave in it; `half_inputs` names those that arrive so."""
     weights = weights_of(model)
     floats = _float_tensors(model)
     outputs = {output.name for output in model.graph.output}
     nodes: list[NodeProto] = []
     # Each tensor's name in each type that it exists in so far.
-    wide = {value.name: value.name for value in model.graph.input} | {name: name for name in weights}
-    half: dict[str, str] = {}
-    born_half: set[str] = set()
+    half = {name: name for name in half_inputs}
+    wide = {name: name for name in (*(value.name for value in model.graph.input), *weights) if name not in half}
+    born_half = set(half)
+    half_ports = {*half, *(name for name in outputs if name.startswith("features_"))}
 
     def in_type(name: str, narrow: bool) -> str:
         have, other = (half, wide) if narrow else (wide, half)
         if name in floats and name not in have:
-            have[name] = f"{name}/fp16" if narrow else name
+            have[name] = f"{name}/fp16" if narrow else f"{name}/fp32" if name in half_ports else name
             if name in weights:
                 weights[have[name]] = weights[name].clip(-65504, 65504).astype(np.float16)
             else:
@@ -45,14 +49,23 @@ def to_fp16(model: onnx.ModelProto) -> onnx.ModelProto:
         node.input[:] = [in_type(name, narrow and index < limit) for index, name in enumerate(node.input)]
         for index, name in enumerate(original.output):
             if narrow and name in floats:
-                node.output[index] = half[name] = f"{name}/fp16"
+                node.output[index] = half[name] = name if name in half_ports else f"{name}/fp16"
                 born_half.add(name)
             else:
                 wide[name] = name
         nodes.append(node)
-    for name in sorted(outputs):
+    half_ports &= born_half
+    for name in sorted(outputs - half_ports):
         in_type(name, narrow=False)
-    return rebuilt(model, nodes, weights)
+    result = rebuilt(model, nodes, weights)
+    for port in (*result.graph.input, *result.graph.output):
+        if port.name in half_ports:
+            port.type.tensor_type.elem_type = TensorProto.FLOAT16
+    return result
+
+
+def half_outputs(model: onnx.ModelProto) -> list[str]:
+    return [port.name for port in model.graph.output if port.type.tensor_type.elem_type == TensorProto.FLOAT16]
 
 
 def _runs_narrow(node: NodeProto, varying: list[str], born_half: set[str]) -> bool:

@@ -5,7 +5,7 @@ import onnx
 from onnx import NodeProto
 
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.graphs.editing import Surgery, is_plain, settings
+from cafcn_deploy.graphs.editing import GraphEditor, attributes, is_plain
 
 _CPU_BACKENDS = ("openvino", "onnxruntime")
 _LEAST_REACH = 3  # smaller kernels waste too little to pay for the extra layers
@@ -15,10 +15,10 @@ def rewrite_exactly(model: onnx.ModelProto, variant: Variant) -> onnx.ModelProto
     if variant.backend not in _CPU_BACKENDS:  # on a GPU, one large launch beats several small ones
         return model
     repairs = [shift_signed_concatenation] if variant.backend == "openvino" else []
-    return Surgery(model).apply([deconvolve_by_phase, skip_padding, *repairs])
+    return GraphEditor(model).apply([deconvolve_by_phase, skip_padding, *repairs])
 
 
-def shift_signed_concatenation(graph: Surgery, node: NodeProto) -> str | None:
+def shift_signed_concatenation(graph: GraphEditor, node: NodeProto) -> str | None:
     """Hold a signed INT8 concatenation as uint8 around 128, which is the same 256 levels.
 
     OpenVINO 2026.5 makes that change by itself after a concatenation, and the next convolution's sums come out wrong.
@@ -30,14 +30,14 @@ def shift_signed_concatenation(graph: Surgery, node: NodeProto) -> str | None:
     return graph.add("DequantizeLinear", graph.add("QuantizeLinear", tensor, scale, middle), scale, middle)
 
 
-def deconvolve_by_phase(graph: Surgery, node: NodeProto) -> str | None:
+def deconvolve_by_phase(graph: GraphEditor, node: NodeProto) -> str | None:
     """A deconvolution of stride s and size 2s is a 2×2 convolution with s² times the channels, then a shuffle.
 
     This fills the vector lanes even where the deconvolution has a single output channel.
     """
     if node.op_type != "ConvTranspose" or not is_plain(node) or (kernel := graph.kernel(node)) is None:
         return None
-    own, (inputs, outputs, *size) = settings(node), kernel.shape
+    own, (inputs, outputs, *size) = attributes(node), kernel.shape
     stride = size[0] // 2
     if size != [2 * stride] * 2 or own.get("strides") != [stride] * 2 or not set(node.input[2:]) <= set(graph.weights):
         return None
@@ -50,7 +50,7 @@ def deconvolve_by_phase(graph: Surgery, node: NodeProto) -> str | None:
     return graph.add("Slice", graph.add("DepthToSpace", stacked, blocksize=stride), pads[:2], ends, [2, 3])
 
 
-def skip_padding(graph: Surgery, node: NodeProto) -> str | None:
+def skip_padding(graph: GraphEditor, node: NodeProto) -> str | None:
     """Where a kernel is as tall as its map, each of its rows is applied only to the rows that it meets.
 
     That saves a quarter of a 7×7 layer's products on a 7×7 map. Splitting the columns too leaves pieces so small that
@@ -58,7 +58,7 @@ def skip_padding(graph: Surgery, node: NodeProto) -> str | None:
     """
     if node.op_type != "Conv" or not is_plain(node) or (kernel := graph.kernel(node)) is None:
         return None
-    own, reach = settings(node), kernel.shape[2] // 2
+    own, reach = attributes(node), kernel.shape[2] // 2
     if kernel.shape[2:] != (2 * reach + 1,) * 2 or own.get("pads") != [reach] * 4 or reach < _LEAST_REACH:
         return None
     if set(own.get("strides", [1])) != {1} or not reach < (height := graph.height(node.input[0])) <= 2 * reach + 1:
@@ -78,7 +78,7 @@ def skip_padding(graph: Surgery, node: NodeProto) -> str | None:
     return total
 
 
-def _signed_concatenation(graph: Surgery, tensor: str) -> NodeProto | None:
+def _signed_concatenation(graph: GraphEditor, tensor: str) -> NodeProto | None:
     """The quantiser, if the tensor is a concatenation that was rounded to signed INT8."""
     chain = []
     for operator in ("DequantizeLinear", "QuantizeLinear", "Concat"):

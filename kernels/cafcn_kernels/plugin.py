@@ -3,6 +3,7 @@
 TensorRT comes as an argument, since its module has several names and the classes must derive from it.
 """
 
+import ctypes
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -57,6 +58,8 @@ def _plugin_class(trt: Any) -> Any:
             self.plugin_version = VERSION
             self.plugin_namespace = NAMESPACE
             self.num_outputs = 1
+            # TensorRT deletes a plugin's native half, and Python would delete it again. So Python never frees one.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
         def get_capability_interface(self, capability: Any) -> "Plugin":
             return self

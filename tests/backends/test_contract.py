@@ -10,14 +10,17 @@ import pytest
 from cafcn_deploy.backends import RUNTIMES, installed, runtime
 from cafcn_deploy.backends.base import Variant, pad_bank, reference_weights
 from cafcn_deploy.bundle import open_bundle
-from cafcn_deploy.engine.build import probe_pixels
-from cafcn_deploy.engine.trial import probe_masks, write_engine
+from cafcn_deploy.engine.check import compare, predict
+from cafcn_deploy.engine.probe import probe_groups, probe_pixels
+from cafcn_deploy.engine.trial import write_engine
 from cafcn_deploy.errors import BackendError
 
 BUNDLE = open_bundle("edge")
 MANIFEST = BUNDLE.manifest
 THREADS = 4
-AGREEMENT = {"fp32": 1e-4, "fp16": 3e-3, "bf16": 0.02, "int8": 0.03}
+GROUPS = probe_groups(MANIFEST.input_size)
+TIGHTER = {"fp32": 1e-4, "fp16": 5e-3}
+"""Mean differences for the precisions that should do far better than the check asks."""
 
 
 def variants_here():
@@ -41,9 +44,9 @@ def pixels():
 
 
 @pytest.fixture(scope="module")
-def expected(pixels, tmp_path_factory):
+def expected(tmp_path_factory):
     with opened(Variant("onnxruntime", "fp32"), tmp_path_factory.mktemp("reference")) as backend:
-        return probe_masks(backend, MANIFEST, pixels, 1)
+        return predict(backend, MANIFEST, GROUPS)
 
 
 @pytest.fixture(scope="module", params=variants_here())
@@ -57,11 +60,20 @@ def backend(variant, tmp_path_factory):
         yield backend
 
 
-def test_agrees_with_the_reference_at_every_batch_size(backend, variant, pixels, expected):
-    single = probe_masks(backend, MANIFEST, pixels, 1)
-    assert np.abs(single - expected).mean() <= AGREEMENT[variant.precision]
-    for batch in {min(3, backend.batch_size), backend.batch_size} - {1}:
-        assert np.abs(probe_masks(backend, MANIFEST, pixels, batch) - single).mean() <= AGREEMENT[variant.precision]
+def test_passes_the_check_against_another_runtimes_fp32(backend, variant, expected):
+    agreement = compare(expected, predict(backend, MANIFEST, GROUPS))
+    assert not agreement.faults()
+    assert agreement.difference <= TIGHTER.get(variant.precision, 1)
+
+
+def test_a_batch_gives_each_picture_its_own_result(backend, variant, pixels):
+    """Without a GPU, `torch` takes batches through the GPUs' own runner."""
+    if backend.batch_size == 1:
+        pytest.skip("it takes one picture at a time")
+    single = predict(backend, MANIFEST, [pixels])
+    for batch in (3, backend.batch_size):  # 3 is padded to 4, and leaves a call of 2
+        agreement = compare(single, predict(backend, MANIFEST, [pixels], batch))
+        assert not agreement.faults() and agreement.worst_difference <= 10 * TIGHTER.get(variant.precision, 0.005)
 
 
 def test_threads_get_their_own_results(backend, pixels):

@@ -13,7 +13,7 @@ import pytest
 
 from cafcn_deploy.backends.cuda.device import BATCH, BATCH_SIZES, Port, Ports
 from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
-from cafcn_deploy.backends.cuda.gpu import find_gpu, kernel_obstacle
+from cafcn_deploy.backends.cuda.gpu import find_gpu, why_kernel_unavailable
 from cafcn_deploy.errors import BackendError
 from cafcn_kernels.problem import Problem
 from cafcn_kernels.reference import coattention
@@ -34,7 +34,7 @@ every_device = pytest.mark.parametrize(
 
 
 def open_device(kind):
-    if kind != "host" and (reason := kernel_obstacle()):
+    if kind != "host" and (reason := why_kernel_unavailable()):
         pytest.skip(reason)
     if kind == "pycuda":
         pytest.importorskip("pycuda")
@@ -248,8 +248,8 @@ def test_shares_its_context_with_a_real_network(kind):
     pytest.importorskip("timm")
     from cafcn_deploy.backends.base import Variant
     from cafcn_deploy.bundle import open_bundle
-    from cafcn_deploy.engine.build import probe_pixels
-    from cafcn_deploy.engine.trial import probe_masks
+    from cafcn_deploy.engine.check import predict
+    from cafcn_deploy.engine.probe import probe_pixels
     from cafcn_training.runs import load_network
     from cafcn_training.torch_backend.devices import CudaDevice
     from cafcn_training.torch_backend.programs import NetworkPrograms
@@ -262,10 +262,10 @@ def test_shares_its_context_with_a_real_network(kind):
     for owner, programs in [(CudaDevice(), NetworkPrograms), (device, OnForeignStream)]:
         opener = partial(programs, load_network("edge")[0], Variant("torch", "fp16", "plugin"), routes, True)
         with closing(DeviceRunner(owner, opener, 4)) as runner:
-            masks.append(probe_masks(runner, manifest, probe_pixels(manifest.input_size), 3))
+            masks.append(predict(runner, manifest, [probe_pixels(manifest.input_size)], 3).masks)
     np.testing.assert_allclose(*masks, 0, 1e-3, equal_nan=False)
 
 
 @pytest.mark.skipif(bool(find_gpu()), reason="needs a machine without a GPU")
 def test_no_driver_means_no_kernel():
-    assert "no NVIDIA GPU" in kernel_obstacle()
+    assert "no NVIDIA GPU" in why_kernel_unavailable()

@@ -13,8 +13,8 @@ from torch import nn
 
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
-from cafcn_deploy.backends.cuda.gpu import kernel_obstacle
-from cafcn_deploy.engine.build import probe_pixels
+from cafcn_deploy.backends.cuda.gpu import why_kernel_unavailable
+from cafcn_deploy.engine.probe import probe_pixels
 from cafcn_training.models import build_network
 from cafcn_training.models.coattention import coattention, computed_by
 from cafcn_training.recipe import CafcnSpec, EdgeSpec, IcnetSpec
@@ -51,7 +51,9 @@ def test_gives_the_networks_own_maps(name, on_gpu):
     summary, features = network.encode(torch.from_numpy(pixels))
     summaries = summary[:, None].repeat_interleave(network.bank_capacity, 1)
     expected = network.decode(features, network.make_bank(summaries, weights), weights)
-    variant = Variant("torch", "fp16" if on_gpu else "fp32", "native" if kernel_obstacle() or not on_gpu else "plugin")
+    variant = Variant(
+        "torch", "fp16" if on_gpu else "fp32", "native" if why_kernel_unavailable() or not on_gpu else "plugin"
+    )
     device = CudaDevice() if on_gpu else HostDevice()
     with closing(DeviceRunner(device, lambda: NetworkPrograms(network, variant, {}, on_gpu), 1)) as runner:
         bank = runner.make_bank({"summaries": summaries.numpy(), "valid": weights.numpy()})

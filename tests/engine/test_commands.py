@@ -3,24 +3,30 @@
 import hashlib
 import json
 import os
+import platform
 import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
-from cafcn_deploy.backends import installed, obstacle
+import cafcn_deploy
+from cafcn_deploy.backends import installed, runtime, why_unavailable
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.backends.cuda.gpu import kernel_obstacle
+from cafcn_deploy.backends.cuda.gpu import find_gpu, why_kernel_unavailable
 from cafcn_deploy.bundle import open_bundle
-from cafcn_deploy.engine import build
+from cafcn_deploy.engine import check
+from cafcn_deploy.engine.build import calibration_groups
 from cafcn_deploy.engine.cache import build_engine, obtain_engine
-from cafcn_deploy.engine.record import Request, checksums, read_engine
+from cafcn_deploy.engine.record import EngineOptions, checksums, read_engine
 from cafcn_deploy.errors import BackendError
 from cafcn_deploy.graphs.loading import inline_attention, load_graphs
 
@@ -38,13 +44,16 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def first_build(tmp_path_factory, cli):
     folder = tmp_path_factory.mktemp("first")
-    cli("build-engine", *PLAIN, "--out", folder / "out", env=os.environ | {"CAFCN_CACHE": str(folder / "cache")})
+    cli("build-engine", *PLAIN, env=os.environ | {"CAFCN_CACHE": str(folder / "cache")})
+    shutil.copytree(EDGE.folder, folder / "out")
+    (engine,) = engines(folder / "cache/engines" / EDGE.digest)
+    shutil.copytree(engine, folder / "out/engine")
     return folder
 
 
 @pytest.fixture
 def built(first_build, home, tmp_path):
-    """A cache with one explicit build in it, and that build's `--out`."""
+    """A cache with one explicit build in it, and a model folder that holds the same engine."""
     shutil.copytree(first_build, tmp_path, dirs_exist_ok=True)
     return tmp_path / "out"
 
@@ -59,17 +68,21 @@ def engines(home):
 
 
 def test_run_uses_the_last_explicit_build(built, cli, cups, tmp_path):
-    assert obtain_engine(EDGE, Request()).record.variant == REFERENCE
+    assert obtain_engine(EDGE, EngineOptions()).record.variant == REFERENCE
     report = cli("build-engine", "--backend", "onnxruntime", "--precision", "fp16").stdout
     assert "difference from FP32" in report and "Chose onnxruntime fp16" in report
     done = cli("run", "--group", cups, "--out", tmp_path / "masks")
     assert "onnxruntime fp16" in done.stderr and "Building" not in done.stderr
-    assert obtain_engine(EDGE, Request(precision="fp32")).record.variant == REFERENCE
+    assert obtain_engine(EDGE, EngineOptions(precision="fp32")).record.variant == REFERENCE
 
 
 @pytest.mark.parametrize(
     "wish",
-    [Request("onnxruntime", "bf16"), Request("openvino", "auto", "plugin"), Request("tensorrt-rtx", "auto", "plugin")],
+    [
+        EngineOptions("onnxruntime", "bf16"),
+        EngineOptions("openvino", "auto", "plugin"),
+        EngineOptions("tensorrt-rtx", "auto", "plugin"),
+    ],
     ids=str,
 )
 def test_an_option_that_cannot_be_honoured_is_refused(built, wish):
@@ -79,7 +92,7 @@ def test_an_option_that_cannot_be_honoured_is_refused(built, wish):
         build_engine(EDGE, wish, None, print)
 
 
-@pytest.mark.skipif(not obstacle("tensorrt"), reason="needs a machine where TensorRT cannot run")
+@pytest.mark.skipif(not why_unavailable("tensorrt"), reason="needs a machine where TensorRT cannot run")
 def test_tensorrt_is_refused_in_one_line(built, cli, cups, tmp_path):
     for command in (["build-engine"], ["run", "--group", cups, "--out", tmp_path / "masks"]):
         (line,) = cli(*command, "--backend", "tensorrt", status=2).stderr.splitlines()
@@ -92,36 +105,87 @@ def test_a_model_without_attention_refuses_the_plugin(built):
     files = EDGE.manifest.files | {"decoder.onnx": hashlib.sha256(data).hexdigest()}
     (built / "manifest.json").write_bytes(msgspec.json.encode(msgspec.structs.replace(EDGE.manifest, files=files)))
     with pytest.raises(BackendError, match="has no co-attention"):
-        build_engine(open_bundle(built), Request(attention="plugin"), None, print)
+        build_engine(open_bundle(built), EngineOptions(attention="plugin"), None, print)
 
 
 def test_an_engine_that_disagrees_is_not_kept(built, monkeypatch):
-    monkeypatch.setattr(build, "TOLERANCE", 1e-12)
-    with pytest.raises(BackendError, match="differs from FP32"):
-        build_engine(EDGE, Request("onnxruntime", "fp16"), None, print)
-    assert obtain_engine(EDGE, Request()).record.variant == REFERENCE
+    monkeypatch.setattr(check, "MOST_DIFFERENCE", 1e-12)
+    with pytest.raises(BackendError, match="differ from FP32"):
+        build_engine(EDGE, EngineOptions("onnxruntime", "fp16"), None, print)
+    assert obtain_engine(EDGE, EngineOptions()).record.variant == REFERENCE
 
 
-def test_out_runs_without_a_cache_and_overwrites_only_a_bundle(built, home, cli, tmp_path):
-    shutil.rmtree(home)
-    assert obtain_engine(open_bundle(built), Request()).folder == built / "engine"
+def test_out_runs_without_a_cache_and_leaves_the_cache_alone(home, cli, tmp_path):
+    cli("build-engine", "--backend", "openvino", "--precision", "fp32", "--out", tmp_path / "out")
+    assert obtain_engine(open_bundle(tmp_path / "out"), EngineOptions()).folder == tmp_path / "out/engine"
     assert not home.exists()
+
+
+def test_out_replaces_neither_another_model_nor_other_files(built, cli):
+    def contents():
+        return {path: path.read_bytes() for path in built.rglob("*") if path.is_file()}
+
+    (built / "manifest.json").write_bytes(msgspec.json.encode(msgspec.structs.replace(EDGE.manifest, licence="mine")))
+    before = contents()
+    assert "holds another model" in cli("build-engine", *PLAIN, "--out", built, status=2).stderr
+    assert contents() == before
     (built / "notes.txt").write_text("mine")
-    assert "not a bundle's" in cli("build-engine", *PLAIN, "--out", built, status=2).stderr
+    assert "not a bundle's" in cli("build-engine", *PLAIN, "--model", built, status=2).stderr
     assert (built / "notes.txt").read_text() == "mine"
 
 
-def test_calibration_reads_subfolders_and_outlives_a_rebuild(home, cups, tmp_path, monkeypatch):
-    monkeypatch.setattr(build, "TOLERANCE", 1)  # the ranges are the subject here, not their quality
-    (photos := tmp_path / "photos/deep").mkdir(parents=True)
-    for photo in sorted(cups.iterdir())[:3]:
-        shutil.copy(photo, photos)
-    engine = build_engine(EDGE, Request("onnxruntime", "int8"), photos.parent, print)
+def test_a_first_run_builds_only_the_likeliest_engine(predictor):
+    """The order is fixed, so the choice does not depend on how busy the machine is."""
+    likeliest = runtime(installed()[0]).variants()[0]
+    assert predictor.engine.record.variant == likeliest
+    assert find_gpu() or platform.machine() != "x86_64" or likeliest == Variant("openvino", "int8")
+
+
+def test_a_change_to_the_code_rebuilds_the_engine(built, cli, cups, tmp_path):
+    shutil.copytree(Path(cafcn_deploy.__file__).parent, tmp_path / "clone/cafcn_deploy")
+    run = partial(cli, "run", "--group", cups, "--out", tmp_path / "masks", cwd=tmp_path / "clone")
+    assert "Building" not in run().stderr
+    with (tmp_path / "clone/cafcn_deploy/graphs/rewrites.py").open("a") as source:
+        source.write("FIXED = True\n")
+    assert "Building" in run().stderr
+
+
+def test_a_stopped_search_keeps_the_engine_that_it_finished(home):
+    def stop(trial):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        build_engine(EDGE, EngineOptions(precision="fp32"), None, stop)
+    assert [obtain_engine(EDGE, EngineOptions()).folder] == engines(home)
+
+
+def test_calibration_reads_subfolders_and_outlives_a_rebuild(home, cups, tmp_path):
+    shutil.copytree(cups, tmp_path / "photos/deep")
+    engine = build_engine(EDGE, EngineOptions("openvino", "int8"), tmp_path / "photos", print)
     ranges = (engine.folder / "calibrated.json").read_bytes()
     assert json.loads(ranges) != json.loads(EDGE.read("ranges.json"))
     edit_record(engine.folder, fingerprint="an older runtime")
-    rebuilt = obtain_engine(EDGE, Request())
-    assert rebuilt.folder != engine.folder and rebuilt.record.files == engine.record.files
+    rebuilt = obtain_engine(EDGE, EngineOptions())
+    assert rebuilt.folder != engine.folder and rebuilt.record.agreement == engine.record.agreement
+    assert (rebuilt.folder / "calibrated.json").read_bytes() == ranges
+
+
+def test_calibration_on_a_grey_wall_is_refused(home, tmp_path):
+    rng = np.random.default_rng(0)
+    for index in range(8):
+        Image.fromarray(rng.normal(128, 4, (96, 96, 3)).astype(np.uint8)).save(tmp_path / f"{index}.jpg")
+    with pytest.raises(BackendError, match="IoU with FP32"):
+        build_engine(EDGE, EngineOptions("openvino", "int8"), tmp_path, print)
+
+
+def test_calibration_keeps_the_groups_of_many_subfolders(tmp_path):
+    for shade in range(60):
+        (tmp_path / str(shade)).mkdir()
+        for index in range(5):
+            Image.new("L", (8, 8), shade).save(tmp_path / f"{shade}/{index}.png")
+    groups = calibration_groups(tmp_path, 8)
+    assert {len(group) for group in groups} == {5} and 100 < 5 * len(groups) <= 128
+    assert all(group.min() == group.max() for group in groups) and groups[-1].max() > 50
 
 
 def test_calibration_without_photos_is_refused(home, cli, tmp_path):
@@ -130,36 +194,38 @@ def test_calibration_without_photos_is_refused(home, cli, tmp_path):
 
 @pytest.mark.parametrize("harm", ["stale", "corrupt", "missing", "record"])
 def test_a_harmed_engine_is_rebuilt_as_it_was_chosen(built, harm):
-    first = obtain_engine(EDGE, Request())
+    first = obtain_engine(EDGE, EngineOptions())
     {
         "stale": lambda: edit_record(first.folder, fingerprint="an older runtime"),
         "corrupt": lambda: (first.folder / "encoder.onnx").write_bytes(b"\xff" * 100),
         "missing": (first.folder / "bank.onnx").unlink,
         "record": lambda: (first.folder / "engine.json").write_bytes(b"\xff{"),
     }[harm]()
-    second = obtain_engine(EDGE, Request("onnxruntime", "fp32") if harm == "record" else Request())
+    second = obtain_engine(EDGE, EngineOptions("onnxruntime", "fp32") if harm == "record" else EngineOptions())
     assert second.folder != first.folder and second.record.variant == REFERENCE and second.is_usable(EDGE)
-    assert obtain_engine(EDGE, Request("onnxruntime", "fp32")) == second
+    assert obtain_engine(EDGE, EngineOptions("onnxruntime", "fp32")) == second
 
 
 def test_an_unchecked_engine_is_checked_at_its_first_load(built, home, caplog):
     shutil.rmtree(home)
     with (built / "engine/bank.onnx").open("ab") as file:
         file.write(b"\x32\x01x")  # a description: harmless, and lost in a rebuild
-    edit_record(built / "engine", difference=None, milliseconds=None, files=checksums(built / "engine"))
-    engine = obtain_engine(open_bundle(built), Request())
-    assert engine.record.difference == 0 and engine.record.files == read_engine(built / "engine").record.files
-    assert obtain_engine(open_bundle(built), Request()) == engine
+    edit_record(built / "engine", agreement=None, milliseconds=None, files=checksums(built / "engine"))
+    engine = obtain_engine(open_bundle(built), EngineOptions())
+    assert (
+        engine.record.agreement.difference < 1e-4 and engine.record.files == read_engine(built / "engine").record.files
+    )
+    assert obtain_engine(open_bundle(built), EngineOptions()) == engine
 
 
-@pytest.mark.skipif(not obstacle("tensorrt-rtx"), reason="needs a machine where TensorRT-RTX cannot run")
+@pytest.mark.skipif(not why_unavailable("tensorrt-rtx"), reason="needs a machine where TensorRT-RTX cannot run")
 def test_an_engine_that_cannot_run_here_is_never_picked(built, cli, cups, tmp_path):
     pytest.importorskip("tensorrt_rtx_bindings")
     done = cli("build-engine", "--backend", "tensorrt-rtx", "--precision", "fp16", "--out", built)
     assert "unchecked" in done.stdout and "building the encoder" in done.stderr
-    assert read_engine(built / "engine").record.difference is None and (built / "engine/encoder.engine").exists()
+    assert read_engine(built / "engine").is_unchecked and (built / "engine/encoder.engine").exists()
     for bundle in (EDGE, open_bundle(built)):
-        assert obtain_engine(bundle, Request()).record.variant == REFERENCE
+        assert obtain_engine(bundle, EngineOptions()).record.variant == REFERENCE
     done = cli("run", "--group", cups, "--out", tmp_path / "masks", "--backend", "tensorrt-rtx", status=2)
     assert "cannot run here" in done.stderr
 
@@ -178,7 +244,7 @@ def test_two_first_runs_at_once_build_one_engine(home, cli, cups, tmp_path):
 
 
 def test_a_killed_build_leaves_the_last_engine_and_no_process(built, home, cli):
-    before = obtain_engine(EDGE, Request())
+    before = obtain_engine(EDGE, EngineOptions())
     command = [sys.executable, "-m", "cafcn_deploy", "build-engine", "--backend", "onnxruntime"]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as builder:
         while not (list(home.glob("building-*/*/job.json")) and (children := psutil.Process(builder.pid).children())):
@@ -187,8 +253,8 @@ def test_a_killed_build_leaves_the_last_engine_and_no_process(built, home, cli):
         builder.kill()
     _, left = psutil.wait_procs(children, timeout=3)
     assert all(child.status() == psutil.STATUS_ZOMBIE for child in left)
-    assert not list(home.glob("building-*/*/outcome.json")), "the child went on building"
-    assert obtain_engine(EDGE, Request()) == before
+    assert not list(home.glob("building-*/*-native/answer.json")), "the child went on building"
+    assert obtain_engine(EDGE, EngineOptions()) == before
     cli("build-engine", *PLAIN)
     assert not list(home.glob("building-*"))
 
@@ -197,7 +263,7 @@ def test_the_builder_imports_nothing_from_the_working_directory(home, tmp_path, 
     (tmp_path / "msgspec.py").write_text("raise SystemExit(7)")
     monkeypatch.setattr(sys, "path", [str(Path(entry).resolve()) for entry in sys.path])
     monkeypatch.chdir(tmp_path)
-    assert obtain_engine(EDGE, Request("onnxruntime", "fp32")).is_usable(EDGE)
+    assert obtain_engine(EDGE, EngineOptions("onnxruntime", "fp32")).is_usable(EDGE)
 
 
 def test_auto_looks_for_a_gpu_without_importing_its_back_ends():
@@ -212,7 +278,7 @@ def test_auto_looks_for_a_gpu_without_importing_its_back_ends():
 @pytest.mark.gpu
 @pytest.mark.skipif("torch" not in installed(), reason="needs a GPU and PyTorch")
 def test_builds_and_runs_on_the_gpu(home, cli, cups, tmp_path, read_results):
-    attention = "native" if kernel_obstacle() else "plugin"
+    attention = "native" if why_kernel_unavailable() else "plugin"
     cli("build-engine", "--backend", "torch", "--precision", "fp16", "--attention", attention)
     assert "torch fp16" in cli("run", "--group", cups, "--out", tmp_path / "out").stderr
     assert len(read_results(tmp_path / "out")) == len(list((tmp_path / "out/masks").iterdir())) == 8

@@ -48,7 +48,7 @@ def test_a_rewritten_layer_gives_the_same_values(case, precision):
     if precision == "fp16":
         model = to_fp16(model)
     elif precision == "int8":
-        model = to_int8(model, {"x": Range(signed=False, peaks=[1.0] * 8)}, unsigned=True)
+        model = to_int8(model, {"x": Range(signed=False, peaks=[1.0] * 8)}, for_cpu=True)
     rewritten = rewrite_exactly(model, Variant("onnxruntime", precision))
     onnx.checker.check_model(rewritten, full_check=True)
     assert "Slice" in {node.op_type for node in rewritten.graph.node}
@@ -78,7 +78,7 @@ def test_openvino_agrees_on_a_signed_concatenation(case):
     ]
     for node in reversed([*halves, helper.make_node("Concat", ["a", "c"], ["joined"], axis=1)]):
         model.graph.node.insert(0, node)
-    model = to_int8(model, {"joined": Range(signed=True, peaks=[1.0] * 8)}, unsigned=True)
+    model = to_int8(model, {"joined": Range(signed=True, peaks=[1.0] * 8)}, for_cpu=True)
     rewritten = openvino.Core().read_model(rewrite_exactly(model, Variant("openvino", "int8")).SerializeToString())
     found = openvino.Core().compile_model(rewritten, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)[0]
     assert np.abs(found - ReferenceEvaluator(model).run(None, inputs)[0]).mean() < 0.01

@@ -3,29 +3,43 @@
 import json
 import subprocess
 import sys
+from functools import cache
 
+import msgspec
+import numpy as np
 import onnx
 import pytest
 from onnx import TensorProto
 
 pytest.importorskip("tensorrt_rtx_bindings")
 
-from cafcn_deploy.backends import obstacle, runtime
+from cafcn_deploy.backends import runtime, why_unavailable
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.backends.cuda.qdq import qdq_faults
 from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.engine.calibration import run_graphs
+from cafcn_deploy.engine.check import Predictions, compare
 from cafcn_deploy.engine.lowering import lower
+from cafcn_deploy.engine.probe import probe_groups
 from cafcn_deploy.errors import BackendError, BundleError
-from cafcn_deploy.graphs.loading import weights_of
+from cafcn_deploy.graphs.equalising import along
+from cafcn_deploy.graphs.fp16 import half_outputs
+from cafcn_deploy.graphs.int8 import Ranges, to_int8
+from cafcn_deploy.graphs.loading import load_graphs, rebuilt, weights_of
 from cafcn_deploy.types import GRAPHS
 
 RTX = "tensorrt-rtx"
 EDGE = open_bundle("edge")
 
 
+@cache
+def edge_graphs(precision):
+    return lower(EDGE, Variant(RTX, precision))
+
+
 def build(bundle, precision, folder):
     variant = Variant(RTX, precision)
-    graphs = lower(bundle, variant)
+    graphs = edge_graphs(precision) if bundle is EDGE else lower(bundle, variant)
     runtime(RTX).build(graphs, variant, bundle, folder)
     assert all((folder / f"{name}.engine").stat().st_size > 1000 for name in GRAPHS)
     return graphs
@@ -45,7 +59,7 @@ def test_builds_edge(precision, stored, tmp_path):
 
 def test_int8_layers_hand_int8_to_each_other():
     """TensorRT fuses a layer's Add, ReLU and quantiser into it, unless something else reads the floats between."""
-    nodes = lower(EDGE, Variant(RTX, "int8"))["encoder"].graph.node
+    nodes = edge_graphs("int8")["encoder"].graph.node
 
     def ends_in_int8(tensor):
         readers = [node for node in nodes if tensor in node.input]
@@ -58,6 +72,27 @@ def test_int8_layers_hand_int8_to_each_other():
     assert sum(layers) >= 0.85 * len(layers)  # the rest feed the graph's outputs, a norm or a resize
 
 
+def test_fp16_features_reach_the_decoder_as_they_are():
+    graphs = lower(EDGE, Variant(RTX, "fp16"))
+    half = half_outputs(graphs["encoder"])
+    assert half and all(name.startswith("features_") for name in half)
+    inputs = {port.name: port.type.tensor_type.elem_type for port in graphs["decoder"].graph.input}
+    assert {name for name, kind in inputs.items() if kind == TensorProto.FLOAT16} == set(half)
+
+
+def test_a_build_that_stops_keeps_its_finished_graphs(tmp_path, caplog):
+    variant = Variant(RTX, "fp32")
+    bank = lower(EDGE, variant)["bank"]
+    broken = onnx.ModelProto.FromString(bank.SerializeToString())
+    broken.graph.node[0].op_type = "Unheard"
+    with pytest.raises(BackendError, match=r"cannot read the graph.*Unheard"):
+        runtime(RTX).build({"bank": bank, "decoder": broken}, variant, EDGE, tmp_path)
+    with caplog.at_level("INFO"):
+        for _ in range(2):
+            runtime(RTX).build({"bank": bank}, variant, EDGE, tmp_path)
+    assert [message.split(": ")[1] for message in caplog.messages[-2:]] == ["reusing the bank", "building the bank"]
+
+
 def test_builds_large(tmp_path):
     try:
         build(open_bundle("large"), "fp16", tmp_path)
@@ -68,17 +103,33 @@ def test_builds_large(tmp_path):
 
 
 def test_refuses_the_unsigned_graph_that_it_would_build_wrongly(tmp_path):
-    graphs = lower(EDGE, Variant("onnxruntime", "int8"))
+    ranges = msgspec.json.decode(EDGE.read("ranges.json"), type=Ranges)
+    graphs = {"encoder": to_int8(load_graphs(EDGE)["encoder"], ranges["encoder"], for_cpu=True)}
     assert qdq_faults(graphs["encoder"])
     with pytest.raises(BackendError, match=r"INT8 rules.*zero point"):
         runtime(RTX).build(graphs, Variant(RTX, "int8"), EDGE, tmp_path)
 
 
-def test_says_why_it_cannot_read_a_graph(tmp_path):
-    bank = lower(EDGE, Variant(RTX, "fp32"))["bank"]
-    bank.graph.node[0].op_type = "Unheard"
-    with pytest.raises(BackendError, match=r"cannot read the graph.*Unheard"):
-        runtime(RTX).build({"bank": bank}, Variant(RTX, "fp32"), EDGE, tmp_path)
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_its_graphs_pass_the_check_on_a_cpu(precision):
+    """TensorRT's INT8 weights use their whole range, so they run here as floats, where no sum saturates."""
+
+    def predictions(graphs):
+        outputs = list(run_graphs(graphs, EDGE.manifest, *probe_groups(EDGE.manifest.input_size)))
+        return Predictions(*(np.concatenate([one[name] for one in outputs]) for name in ("mask", "presence")))
+
+    def with_float_weights(model):
+        weights, nodes = weights_of(model), []
+        for node in model.graph.node:
+            if node.op_type == "DequantizeLinear" and node.input[0] in weights:
+                steps, scales = weights[node.input[0]], weights[node.input[1]]
+                weights[node.output[0]] = steps * along(scales, node.attribute[0].i, steps.ndim)
+            else:
+                nodes.append(node)
+        return rebuilt(model, nodes, weights)
+
+    graphs = {name: with_float_weights(model) for name, model in edge_graphs(precision).items()}
+    assert not compare(predictions(load_graphs(EDGE)), predictions(graphs)).faults()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
@@ -120,7 +171,7 @@ def test_a_damaged_timing_cache_is_never_handed_over(tmp_path, monkeypatch):
     assert library.recall("timings") == b""
 
 
-@pytest.mark.skipif(not obstacle(RTX), reason="needs a machine where it cannot run")
+@pytest.mark.skipif(not why_unavailable(RTX), reason="needs a machine where it cannot run")
 def test_loading_without_a_driver_is_an_error_and_no_crash(tmp_path):
     with pytest.raises(BackendError, match="cannot run here"):
         runtime(RTX).load(tmp_path, Variant(RTX, "fp16"), EDGE, 1)

@@ -1,5 +1,8 @@
 """The plugin against TensorRT-RTX's real bindings, which cannot build a network around it."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 
@@ -78,3 +81,9 @@ def test_does_not_launch_after_bad_shapes(plugin):
         plugin.on_shape_change(descriptions, [])
     with pytest.raises(KernelError, match="valid shapes"):
         plugin.enqueue(descriptions, [], [0] * 5, [0], 0, 0)
+
+
+def test_python_never_frees_a_plugin_since_tensorrt_does(plugin):
+    twin = weakref.ref(plugin.clone())
+    gc.collect()
+    assert twin() is not None

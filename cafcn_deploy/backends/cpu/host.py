@@ -3,6 +3,8 @@
 import os
 import platform
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from cafcn_deploy.backends.base import Maps
@@ -35,7 +37,27 @@ class HostBackend(ABC):
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The cores that this process may run on, or fewer under a container's or a service's CPU quota."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([allowed, *cpu_quotas()])
+
+
+def cpu_quotas(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
+    """In cores, rounded up: the quota of each control group that this process is in or under."""
+    for line in groups.read_text(errors="replace").splitlines() if groups.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            top, files = root, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            top, files = root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(name.lstrip("/"))
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # no such group in this container, or the quota is "max"
+                quota, period = map(int, " ".join((top / group / file).read_text() for file in files).split())
+                if quota > 0:
+                    yield -(-quota // period)
 
 
 def processor_name() -> str:

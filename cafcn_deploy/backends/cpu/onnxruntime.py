@@ -1,4 +1,4 @@
-"""ONNX Runtime on the CPU. It is also the FP32 reference that every engine is checked against."""
+"""ONNX Runtime on the CPU."""
 
 import os
 from pathlib import Path
@@ -16,11 +16,13 @@ from cafcn_deploy.types import GRAPHS, Graph
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-UNSIGNED_INT8 = True
-
 
 def fingerprint() -> str:
     return f"{onnxruntime.__version__} {processor()}"
+
+
+def uses_gpu() -> bool:
+    return False
 
 
 def variants() -> list[Variant]:

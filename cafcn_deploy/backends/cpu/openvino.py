@@ -3,7 +3,9 @@
 import importlib
 import io
 import itertools
+import platform
 import sys
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -13,29 +15,35 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cafcn_deploy.backends.base import Variant
-from cafcn_deploy.backends.cpu.host import HostBackend, Named, processor
+from cafcn_deploy.backends.cpu.host import HostBackend, Named, processor, usable_cores
 from cafcn_deploy.bundle import Bundle
 from cafcn_deploy.types import GRAPHS, Graph
 
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-UNSIGNED_INT8 = True
 _MOST_COPIED_BYTES = 100_000_000
 _PATIENCE = 4  # waits for a request; a copy takes longer to load than a few photos take to run
 _CONVERTER = "openvino.tools.ovc"
 
 
 def _import_without_telemetry() -> Any:
-    """The package imports its model converter if it can, and that import reports to Intel."""
-    blocked = _CONVERTER not in sys.modules
-    if blocked:
-        sys.modules[_CONVERTER] = None  # type: ignore[assignment]
-    try:
+    """The package imports its model converter, and that import reports to Intel. So it waits until it is asked for."""
+    if "openvino" in sys.modules:
         return importlib.import_module("openvino")
+    sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+    try:
+        package: Any = importlib.import_module("openvino")
     finally:
-        if blocked:
-            del sys.modules[_CONVERTER]
+        del sys.modules[_CONVERTER]
+
+    def import_on_use(name: str) -> Any:
+        if name == "convert_model":
+            return importlib.import_module(_CONVERTER).convert_model
+        raise AttributeError(f"module 'openvino' has no attribute {name!r}")
+
+    package.__getattr__ = import_on_use
+    return package
 
 
 openvino = _import_without_telemetry()
@@ -46,16 +54,20 @@ def fingerprint() -> str:
     return f"{openvino.__version__} {processor()}"
 
 
+def uses_gpu() -> bool:
+    return False
+
+
 def variants() -> list[Variant]:
     """Without the instructions for a precision, OpenVINO would run FP32 under its name."""
-    return [Variant("openvino", name) for name in ("int8", "bf16", "fp16", "fp32") if _has(name)]
+    on_arm = platform.machine().lower() in ("aarch64", "arm64")  # where it runs most INT8 layers in floating point
+    precisions = ("fp16", "fp32", "bf16", "int8") if on_arm else ("int8", "bf16", "fp16", "fp32")
+    return [Variant("openvino", name) for name in precisions if _has(name)]
 
 
 def build(graphs: dict[Graph, "ModelProto"], variant: Variant, bundle: Bundle, folder: Path) -> None:
     for name, graph in graphs.items():
-        model = _core().read_model(graph.SerializeToString())
-        model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in model.inputs})
-        model = _with_native_features(model, _floats("encoder", variant))
+        model = _with_native_features(_read(graph), _floats("encoder", variant))
         blob = io.BytesIO()
         _core().compile_model(model, "CPU", _settings(name, variant, threads=1)).export_model(blob)
         (folder / f"{name}.blob").write_bytes(blob.getbuffer())
@@ -63,6 +75,31 @@ def build(graphs: dict[Graph, "ModelProto"], variant: Variant, bundle: Bundle, f
 
 def load(folder: Path, variant: Variant, bundle: Bundle, threads: int) -> HostBackend:
     return _Pools(folder, variant, threads)
+
+
+def open_graph(graph: "ModelProto") -> Callable[[Named], Named]:
+    """A function that runs the graph as it is, in FP32, on one picture at a time."""
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "ENABLE_CPU_PINNING": False}
+    compiled = _core().compile_model(_read(graph), "CPU", settings | {"INFERENCE_NUM_THREADS": usable_cores()})
+    names = [output.name for output in graph.graph.output]
+    request = compiled.create_infer_request()
+
+    def run(inputs: Named) -> Named:
+        outputs = request.infer([inputs[value.name] for value in graph.graph.input])
+        return dict(zip(names, outputs.to_tuple(), strict=True))
+
+    return run
+
+
+def _read(graph: "ModelProto") -> Any:
+    """The model, for a batch of one."""
+    model = _core().read_model(graph.SerializeToString())
+    # A tensor that passed through an identity has several names, and any of them might be reported.
+    for port, value in zip(model.outputs, graph.graph.output, strict=True):
+        if not port.names & {given.name for given in graph.graph.input}:
+            port.get_tensor().set_names(port.names & {output.name for output in graph.graph.output} or {value.name})
+    model.reshape({port: [1, *list(port.partial_shape)[1:]] for port in model.inputs})
+    return model
 
 
 def _has(precision: str) -> bool:
@@ -97,7 +134,7 @@ def _settings(graph: Graph, variant: Variant, threads: int) -> dict[str, object]
     }
 
 
-class _Request:
+class _InferRequest:
     def __init__(self, compiled: Any) -> None:
         self.request = compiled.create_infer_request()
         self.inputs = {port.any_name: self.request.get_tensor(port).data for port in compiled.inputs}
@@ -119,7 +156,7 @@ class _Pool:
 
     def __init__(self, path: Path, graph: Graph, variant: Variant, threads: int) -> None:
         self._blob, self._graph, self._variant = path.read_bytes(), graph, variant
-        self._idle: SimpleQueue[_Request] = SimpleQueue()
+        self._idle: SimpleQueue[_InferRequest] = SimpleQueue()
         self._waits = itertools.count(-_PATIENCE)
         streams = 1 if len(self._blob) * threads <= _MOST_COPIED_BYTES else threads
         self._copies_left = threads - streams
@@ -138,7 +175,7 @@ class _Pool:
 
     def _add(self, streams: int) -> None:
         compiled = _core().import_model(self._blob, "CPU", _settings(self._graph, self._variant, streams))
-        requests = [_Request(compiled) for _ in range(streams)]
+        requests = [_InferRequest(compiled) for _ in range(streams)]
         if streams > 1:  # two threads that make a model's first inference at once can deadlock
             requests[0].run({name: np.ones_like(buffer) for name, buffer in requests[0].inputs.items()})
         for request in requests:

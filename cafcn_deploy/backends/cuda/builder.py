@@ -1,5 +1,6 @@
 """Builds engines, the same way for TensorRT 10.3 to 11 and TensorRT-RTX: the graph's types are the precision."""
 
+import hashlib
 import logging
 import time
 from pathlib import Path
@@ -29,15 +30,25 @@ def build_engines(library: Library, graphs: dict[Graph, onnx.ModelProto], varian
             raise BackendError(f"the {name} breaks TensorRT's INT8 rules in {len(faults)} places, first: {faults[0]}")
     library.register_plugin(variant)
     ports = {name: Ports(_ports(model.graph.input), _ports(model.graph.output)) for name, model in graphs.items()}
+    # Each graph takes minutes, so a build that is stopped leaves the finished ones for the next.
+    parts = {
+        name: f"part-{hashlib.sha256(model.SerializeToString()).hexdigest()[:16]}" for name, model in graphs.items()
+    }
     for name, model in graphs.items():
-        log.info("%s: building the %s", variant, name)
-        (folder / f"{name}.engine").write_bytes(_build(library, model, ports[name], f"{variant}: {name}"))
+        engine = library.recall(parts[name])
+        log.info("%s: %s the %s", variant, "reusing" if engine else "building", name)
+        if not engine:
+            engine = _build(library, model, ports[name], f"{variant}: {name}")
+            library.remember(parts[name], engine)
+        (folder / f"{name}.engine").write_bytes(engine)
     (folder / PORTS).write_bytes(msgspec.json.encode(ports))
+    for part in parts.values():
+        library.forget(part)
 
 
 def _build(library: Library, model: onnx.ModelProto, ports: Ports, title: str) -> bytes:
     trt = library.trt
-    builder = trt.Builder(library.logger)
+    builder = library.new_builder()
     # The flag's bit differs between versions.
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, library.logger)

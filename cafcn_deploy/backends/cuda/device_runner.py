@@ -22,14 +22,14 @@ _FEWEST_LANES, _MOST_LANES = 2, 4
 
 
 @dataclass(frozen=True)
-class _Step:
+class _Call:
     uploads: Layout
     outputs: Layout
     launch: Launch
 
 
 @dataclass(eq=False)
-class Held:
+class DeviceTensors:
     """A graph's outputs, in a pooled block that goes back when the last reference to them does."""
 
     graph: Graph
@@ -57,7 +57,7 @@ class DeviceRunner:
     def __init__(self, device: Device, open_programs: Callable[[], Programs], threads: int) -> None:
         self._device = device
         self._programs: Programs | None = None
-        self._steps: dict[tuple[Graph, int], _Step] = {}
+        self._steps: dict[tuple[Graph, int], _Call] = {}
         self._pools: dict[int, list[int]] = defaultdict(list)
         self._resident: dict[Graph, int] = {}
         self._serials = itertools.count()
@@ -74,13 +74,13 @@ class DeviceRunner:
             self.close()
             raise
 
-    def encode(self, pixels: Pixels) -> Held:
+    def encode(self, pixels: Pixels) -> DeviceTensors:
         return self._produce("encoder", len(pixels), {"pixels": pixels})
 
-    def make_bank(self, inputs: dict[str, Array]) -> Held:
+    def make_bank(self, inputs: dict[str, Array]) -> DeviceTensors:
         return self._produce("bank", 1, inputs)
 
-    def summaries(self, features: Held) -> Array:
+    def summaries(self, features: DeviceTensors) -> Array:
         with self._lane(features) as lane:
             span = features.layout.spans["summary"]
             layout = Layout({"summary": features.layout.ports["summary"]}, features.layout.batch)
@@ -91,7 +91,7 @@ class DeviceRunner:
             self._device.finish(lane.done)
             return layout.view(lane.incoming, "summary")[: features.count].copy()
 
-    def decode(self, features: Held, bank: Held, weights: Array) -> Maps:
+    def decode(self, features: DeviceTensors, bank: DeviceTensors, weights: Array) -> Maps:
         with self._lane(features, bank) as lane:
             step = self._upload("decoder", features.count, {"weights": weights}, lane)
             with self._computing:
@@ -155,7 +155,7 @@ class DeviceRunner:
                 for name in GRAPHS:
                     addresses |= layouts[name].addresses(self._blocks[name])
                 launch = programs.prepare(graph, batch, addresses, self._compute)
-                self._steps[graph, batch] = _Step(uploaded, layouts[graph], launch)
+                self._steps[graph, batch] = _Call(uploaded, layouts[graph], launch)
         self._drain()
         download_size = max(sizes["decoder"], ports["encoder"].outputs["summary"].bytes_for(self.batch_size))
         for _ in range(lanes):
@@ -168,7 +168,7 @@ class DeviceRunner:
         self._device.finish(event)
 
     @contextmanager
-    def _lane(self, *used: Held) -> Iterator[_Lane]:
+    def _lane(self, *used: DeviceTensors) -> Iterator[_Lane]:
         lane = self._lanes.get()
         try:
             if lane is None:
@@ -181,7 +181,7 @@ class DeviceRunner:
         finally:
             self._lanes.put(lane)
 
-    def _upload(self, graph: Graph, count: int, inputs: dict[str, Array], lane: _Lane) -> _Step:
+    def _upload(self, graph: Graph, count: int, inputs: dict[str, Array], lane: _Lane) -> _Call:
         if not 1 <= count <= self.batch_size:
             raise BackendError(f"a call takes 1 to {self.batch_size} pictures, not {count}")
         step = self._steps[graph, next(size for size in BATCH_SIZES if size >= count)]
@@ -193,19 +193,19 @@ class DeviceRunner:
         self._device.record(lane.uploaded, lane.stream)
         return step
 
-    def _launch(self, step: _Step, lane: _Lane) -> None:
+    def _launch(self, step: _Call, lane: _Lane) -> None:
         self._device.follow(lane.uploaded, self._compute)
         self._device.copy(self._inbox, lane.staging, step.uploads.size, self._compute)
         step.launch()
 
-    def _produce(self, graph: Graph, count: int, inputs: dict[str, Array]) -> Held:
+    def _produce(self, graph: Graph, count: int, inputs: dict[str, Array]) -> DeviceTensors:
         with self._lane() as lane:
             step = self._upload(graph, count, inputs, lane)
             size = step.outputs.size
             with self._computing:
                 pool = self._pools[size]
                 address = pool.pop() if pool else self._device.allocate(size)
-                held = Held(graph, step.outputs, count, address, next(self._serials), pool)
+                held = DeviceTensors(graph, step.outputs, count, address, next(self._serials), pool)
                 self._resident[graph] = held.serial
                 self._launch(step, lane)
                 self._device.copy(address, self._blocks[graph], size, self._compute)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from cafcn_deploy.backends import obstacle
+from cafcn_deploy.backends import why_unavailable
 from cafcn_deploy.backends.base import Backend, Variant
 from cafcn_deploy.backends.cuda.device import BATCH, Launch, Ports
 from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
@@ -22,7 +22,7 @@ _TYPE_NAMES = {"float32": "FLOAT", "float16": "HALF", "uint8": "UINT8"}
 
 
 def load_engines(library: Library, folder: Path, variant: Variant, threads: int) -> Backend:
-    if reason := obstacle(variant.backend):  # without a driver, making a runtime can crash
+    if reason := why_unavailable(variant.backend):  # without a driver, making a runtime can crash
         raise BackendError(f"{variant.backend} cannot run here: {reason}")
     try:
         from cafcn_deploy.backends.cuda.pycuda_device import PycudaDevice
@@ -61,7 +61,10 @@ class _Engines:
         self._contexts.append(context)
         handle = stream.handle
         if batch > 1:
-            _require(context.set_optimization_profile_async(1, handle), "choose the batch profile")
+            try:
+                context.set_optimization_profile_async(1, handle)
+            except RuntimeError as error:  # unlike the other calls, it raises
+                raise BackendError(f"TensorRT could not choose the batch profile; {_REMEDY}") from error
         for name, port in ports.inputs.items():
             if BATCH in port.shape:
                 _require(context.set_input_shape(name, port.shape_for(batch)), f"set the shape of {name}")

@@ -3,11 +3,15 @@
 import ctypes
 import sys
 from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 
 NO_GPU = "no NVIDIA GPU with a working driver was found"
 OUT_OF_MEMORY = "the GPU is out of memory; close other programs that use it, or choose a smaller model"
 _MAJOR, _MINOR = 75, 76  # CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_*
+_DRIVER_FILES = (Path("/proc/driver/nvidia/version"), Path("/etc/nv_tegra_release"))
+_PACKAGES = ("tensorrt", "tensorrt_rtx_bindings", "pycuda", "torch", "cuda", "nvidia")
 
 
 class Gpu(NamedTuple):
@@ -40,7 +44,20 @@ def find_gpu() -> Gpu | None:
     return None if failed else Gpu(name.value.decode(errors="replace"), 10 * major.value + minor.value, version.value)
 
 
-def kernel_obstacle() -> str | None:
+def gpu_setup() -> str:
+    """Text that changes with the GPU, its driver, or a package for it. None of those is imported."""
+    drivers = [path.read_text(errors="replace").partition("\n")[0] for path in _DRIVER_FILES if path.exists()]
+    specs = [spec for spec in map(find_spec, _PACKAGES) if spec]
+    places = [
+        Path(place)
+        for spec in specs
+        for place in ([spec.origin] if spec.origin else spec.submodule_search_locations or [])
+    ]
+    installs = [f"{place} {place.stat().st_mtime_ns}" for place in places if place.exists()]
+    return "; ".join([str(find_gpu()), *drivers, *installs])
+
+
+def why_kernel_unavailable() -> str | None:
     """Why the co-attention kernel cannot run here, if it cannot."""
     from cafcn_kernels.errors import KernelError
 

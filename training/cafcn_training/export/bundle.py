@@ -1,6 +1,7 @@
 """Turns a training run into a bundle, and checks the bundle against PyTorch."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -22,6 +23,8 @@ from cafcn_training.export.shared_weights import share_weights
 from cafcn_training.export.tracing import Bank, Decoder, Encoder, trace
 from cafcn_training.models import Network
 
+_EXPORTED = "exported.txt"
+"""In a run: the digest of each bundle made from it. Only those may be replaced by its next export."""
 _TOLERANCE = 1e-3
 _ROUNDING_TOLERANCE = 0.02  # a barely trained network, unsure everywhere, feels FP16 most
 
@@ -29,7 +32,8 @@ _ROUNDING_TOLERANCE = 0.02  # a barely trained network, unsure everywhere, feels
 def export(run: Path, out: Path) -> float:
     """Write the bundle, and return the mean difference between its masks and PyTorch's."""
     runs.read_state(run)
-    check_replaceable(out)
+    exported = (run / _EXPORTED).read_text().split() if (run / _EXPORTED).exists() else []
+    check_replaceable(out, exported)
     network, recipe = runs.load_network(run)
     downloads = {f"{name}.safetensors": download for name, download in network.downloads.items()}
     manifest = Manifest(
@@ -65,6 +69,8 @@ def export(run: Path, out: Path) -> float:
             raise BundleError(f"{run}: the ONNX masks differ from PyTorch's by {difference:.4f}")
         (folder / RANGES).write_bytes(msgspec.json.encode(measure_ranges(graphs, manifest, list(groups.numpy()))))
         _write_manifest(folder, manifest)
+    with suppress(OSError):  # a read-only run exports too
+        (run / _EXPORTED).write_text("\n".join([*exported, open_bundle(out).digest, ""]))
     return difference
 
 

@@ -9,7 +9,7 @@ import torch
 from cafcn_deploy.backends.base import Backend, Variant
 from cafcn_deploy.backends.cpu.host import processor
 from cafcn_deploy.backends.cuda.device_runner import DeviceRunner
-from cafcn_deploy.backends.cuda.gpu import find_gpu, kernel_obstacle
+from cafcn_deploy.backends.cuda.gpu import find_gpu, why_kernel_unavailable
 from cafcn_deploy.bundle import Bundle
 from cafcn_deploy.types import Graph
 from cafcn_training.runs import load_network
@@ -19,7 +19,6 @@ from cafcn_training.torch_backend.programs import NetworkPrograms
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-UNSIGNED_INT8 = False
 ROUTES = "routes.json"
 
 
@@ -27,12 +26,16 @@ def fingerprint() -> str:
     return f"{torch.__version__} {find_gpu() if torch.cuda.is_available() else processor()}"
 
 
+def uses_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
 def variants() -> list[Variant]:
     if not torch.cuda.is_available():
         return [Variant("torch", "fp32")]
-    precisions = ("fp32", "fp16")
-    fused = [] if kernel_obstacle() else [Variant("torch", precision, "plugin") for precision in precisions]
-    return [Variant("torch", precision) for precision in precisions] + fused
+    native = [Variant("torch", precision) for precision in ("fp16", "fp32")]
+    fused = [] if why_kernel_unavailable() else [Variant("torch", one.precision, "plugin") for one in native]
+    return sorted(fused + native, key=lambda variant: variant.precision)
 
 
 def build(graphs: dict[Graph, "ModelProto"], variant: Variant, bundle: Bundle, folder: Path) -> None:

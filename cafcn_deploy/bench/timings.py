@@ -5,7 +5,7 @@ import msgspec
 from cafcn_deploy.backends.base import Variant
 
 
-class Order(msgspec.Struct, frozen=True):
+class TimingJob(msgspec.Struct, frozen=True):
     model: str
     engine: str
     answer: str
@@ -29,7 +29,7 @@ class Throughput(msgspec.Struct, frozen=True):
     joules_per_picture: float | None
 
 
-class Figures(msgspec.Struct, frozen=True):
+class EngineTimings(msgspec.Struct, frozen=True):
     variant: Variant
     difference_from_fp32: float | None
     cold_start_s: float
