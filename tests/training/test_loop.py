@@ -1,4 +1,5 @@
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cafcn_deploy import Predictor
+from cafcn_deploy import OutputError, Predictor
+from cafcn_deploy.bundle import check_replaceable, open_bundle
 from cafcn_deploy.errors import InputError, OutputError
 from cafcn_deploy.inputs.photos import read_picture
 from cafcn_training import runs
@@ -105,9 +107,17 @@ def test_two_processes_train_one_run(trained, tiny_recipe, dataset, tmp_path, mo
     assert runs.read_state(tmp_path).step == 20
 
 
+def test_export_does_not_replace_a_model_that_another_run_made(trained, tmp_path):
+    shutil.copytree(open_bundle("edge").folder, tmp_path / "mine")
+    with pytest.raises(OutputError, match="holds another model"):
+        export(trained, tmp_path / "mine")
+    assert open_bundle(tmp_path / "mine").digest == open_bundle("edge").digest
+
+
 @torch.no_grad()
 def test_the_exported_model_predicts_what_pytorch_does(trained, dataset, tmp_path):
     export(trained, tmp_path / "bundle")
+    check_replaceable(tmp_path / "bundle", (trained / "exported.txt").read_text().split())  # by this run's next export
     photos = sorted(next((dataset / "images").iterdir()).iterdir())
     with Predictor(tmp_path / "bundle", backend="onnxruntime", precision="fp32") as predictor:
         masks = [result.small_mask / 255 for result in predictor.predict(photos)]
