@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from cafcn_deploy import OutputError, Predictor
+from cafcn_deploy import Predictor
 from cafcn_deploy.bundle import check_replaceable, open_bundle
 from cafcn_deploy.errors import InputError, OutputError
 from cafcn_deploy.inputs.photos import read_picture
