@@ -24,6 +24,7 @@ class EdgeSpec(Table, frozen=True, tag_field="kind", tag="edge"):
     width: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] = 192
     deep_blocks: int = 3
     context_blocks: int = 2
+    matcher: bool = False
 
 
 class LargeSpec(Table, frozen=True, tag_field="kind", tag="large"):
@@ -31,6 +32,7 @@ class LargeSpec(Table, frozen=True, tag_field="kind", tag="large"):
     input_size: Annotated[int, msgspec.Meta(ge=64, multiple_of=32)] = 256
     width: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] = 192
     context_blocks: int = 2
+    matcher: bool = False
 
 
 class CafcnSpec(Table, frozen=True, tag_field="kind", tag="cafcn"):
@@ -63,6 +65,13 @@ class Batches(Table, frozen=True):
     held_out: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.08
 
 
+class Episodes(Table, frozen=True):
+    """The matcher's lessons in one step, in each process."""
+
+    clips: Annotated[int, msgspec.Meta(ge=0)] = 0
+    searches: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
 class Optimiser(Table, frozen=True):
     name: Literal["adamw", "adam", "sgd"] = "adamw"
     rate: Rate = 1e-3
@@ -84,7 +93,10 @@ class Recipe(Table, frozen=True):
     teacher: str | None = None
     """A model whose features and masks the network also learns."""
     licence: str = "The terms of the training data apply."
+    trains: Literal["all", "head", "matcher"] = "all"
+    """The rest is frozen. The `head` is what decodes groups."""
     batches: Batches = Batches()
+    episodes: Episodes = Episodes()
     optimiser: Optimiser = Optimiser()
 
 

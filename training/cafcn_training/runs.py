@@ -13,11 +13,13 @@ from cafcn_deploy.errors import BundleError, InputError
 from cafcn_deploy.files import write_whole
 from cafcn_training.models import Network, build_network
 from cafcn_training.models.icnet import Icnet
-from cafcn_training.recipe import EdgeSpec, IcnetSpec, NetworkSpec, Recipe
+from cafcn_training.models.shipped import Shipped
+from cafcn_training.recipe import EdgeSpec, Episodes, IcnetSpec, LargeSpec, NetworkSpec, Recipe
 
-FORMAT = 1
+FORMAT = 2
 CHECKPOINT = "checkpoint.safetensors"
 CALIBRATION = "calibration.safetensors"
+DESCRIPTORS = "descriptors.npy"
 LOG = "log.jsonl"
 
 
@@ -27,6 +29,8 @@ class State(msgspec.Struct, frozen=True, kw_only=True):
     init: str | None
     data: str
     """A digest of the photos' names, since a resume is exact only on the same data."""
+    labels: str | None = None
+    """A digest of the masks' files. Format 1 has none."""
     step: int = 0
 
 
@@ -76,6 +80,32 @@ def new_network(spec: NetworkSpec) -> Network:
     if isinstance(network, Icnet) and isinstance(spec, IcnetSpec):
         network.saliency.adopt(load_network(spec.saliency_from)[0])
     return network
+
+
+def continued_network(model: str | Path, spec: NetworkSpec) -> Network:
+    """A model's network, to train on. If `spec` adds a matcher, that starts from the group's head."""
+    network, recipe = load_network(model)
+    if recipe.network == spec:
+        return network
+    if not isinstance(spec, EdgeSpec | LargeSpec) or recipe.network != msgspec.structs.replace(spec, matcher=False):
+        raise InputError(f"{model}: its network is not the one in the recipe's [network] table")
+    grown = build_network(spec, pretrained=False).eval()
+    assert isinstance(grown, Shipped) and grown.matcher is not None
+    grown.load_state_dict(network.state_dict(), strict=False)
+    grown.matcher.inherit(grown.head())
+    return grown
+
+
+def with_matcher_kept(recipe: Recipe, continued: str | Path | None) -> Recipe:
+    """A model that is continued keeps its matcher. One without a matcher has no use for episodes."""
+    spec, earlier = recipe.network, stored_recipe(continued).network if continued else None
+    if isinstance(spec, EdgeSpec | LargeSpec) and (spec.matcher or getattr(earlier, "matcher", False)):
+        if recipe.trains != "head" and recipe.episodes == Episodes():
+            raise InputError('the model\'s matcher must learn too: give the recipe [episodes], or trains = "head"')
+        return msgspec.structs.replace(recipe, network=msgspec.structs.replace(spec, matcher=True))
+    if recipe.trains == "matcher":
+        raise InputError('trains = "matcher" needs matcher = true under [network]')
+    return msgspec.structs.replace(recipe, episodes=Episodes())
 
 
 def stored_recipe(model: str | Path) -> Recipe:

@@ -18,6 +18,15 @@ from cafcn_deploy.types import Array
 _ENOUGH_GROUPS = 25
 
 
+def held_out(samples: Sequence[Sample], share: float) -> Array:
+    """Marks the samples kept for validation: whole groups, or photos where groups are few."""
+    by_group = len({sample.group for sample in samples} - {UNGROUPED}) >= _ENOUGH_GROUPS
+    keys = [s.group if by_group and s.group != UNGROUPED else f"{s.group}/{s.stem}" for s in samples]
+    # By name and not by seed, so that a teacher has seen nothing that its pupil is judged on.
+    held = np.array([zlib.crc32(key.encode(errors="replace")) / 2**32 < share for key in keys])
+    return held & ~held.all()
+
+
 class Store:
     def __init__(self, samples: Sequence[Sample], side: int, device: torch.device, scratch: Path) -> None:
         self.device = device
@@ -45,14 +54,9 @@ class Store:
         chosen = self._pixels[torch.from_numpy(indices).to(self._pixels.device, non_blocking=True)]
         return chosen.to(self.device).permute(0, 3, 1, 2) / 255
 
-    def split(self, held_out: float) -> tuple[Array, Array]:
-        """Training and validation indices: whole groups are held out, or photos where groups are few."""
-        by_group = self.groups.max() + 1 >= _ENOUGH_GROUPS
-        keys = [s.group if by_group and s.group != UNGROUPED else f"{s.group}/{s.stem}" for s in self._samples]
-        # By name and not by seed, so that a teacher has seen nothing that its pupil is judged on.
-        held = np.array([zlib.crc32(key.encode(errors="replace")) / 2**32 < held_out for key in keys])
-        if held.all():
-            held[:] = False
+    def split(self, share: float) -> tuple[Array, Array]:
+        """Training and validation indices."""
+        held = held_out(self._samples, share)
         return np.flatnonzero(~held), np.flatnonzero(held)
 
     def _read(self, index: int) -> None:

@@ -26,7 +26,7 @@ def pyramid(name: str, levels: tuple[int, ...], pretrained: bool) -> tuple[nn.Mo
 class Edge(Shipped):
     def __init__(self, spec: EdgeSpec, pretrained: bool) -> None:
         backbone, (fine, middle, coarse, deep) = pyramid(spec.backbone, (1, 2, 3, 4), pretrained)
-        super().__init__(spec.input_size, (fine, middle, spec.width, spec.width), (96, 48, 16))
+        super().__init__(spec, (fine, middle, spec.width, spec.width), (96, 48, 16))
         self.backbone = backbone
         self.deep = nn.Sequential(
             conv(deep, 2 * spec.width),

@@ -21,7 +21,7 @@ class Large(Shipped):
 
     def __init__(self, spec: LargeSpec, pretrained: bool) -> None:
         backbone, (fine, middle) = pyramid(spec.detail_backbone, (1, 2), pretrained)
-        super().__init__(spec.input_size, (fine, middle + 64, spec.width, dinov2.WIDTH + spec.width), (128, 64, 32))
+        super().__init__(spec, (fine, middle + 64, spec.width, dinov2.WIDTH + spec.width), (128, 64, 32))
         self.backbone = backbone
         self.dinov2 = dinov2.Dinov2(spec.input_size // 16)
         self.taps = nn.ModuleList(conv(dinov2.WIDTH, spec.width, relu=False) for _ in range(4))

@@ -55,9 +55,6 @@ class Network(nn.Module, ABC):
     def calibrate_presence(self, presence: Tensor, present: Tensor) -> None:
         """Rescale `presence` from held-out pictures, in a model that judges it."""
 
-    def forward(self, batch: Batch, teacher: "Network | None" = None) -> Tensor:
-        return self.loss(batch, teacher)
-
     def predict(self, batch: Batch, encoded: tuple[Tensor, Tensors] | None = None) -> Decoded:
         """Decode each picture of a training batch against its own references."""
         summaries, features = encoded or self.encode(batch.pixels)

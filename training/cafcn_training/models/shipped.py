@@ -7,13 +7,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from cafcn_deploy.bundle.cells import IDENTITY
 from cafcn_training.batch import Batch
 from cafcn_training.losses import balanced_bce, bce_and_iou, cosine_distance, fit_logistic
 from cafcn_training.models import consensus
 from cafcn_training.models.layers import Normalise, blocks, conv, double, unit
+from cafcn_training.models.matcher import Matcher
 from cafcn_training.models.network import Decoded, Network, Tensors
+from cafcn_training.recipe import EdgeSpec, LargeSpec
 
-_EMBEDDING = 128
+_HEAD = ("consensus", "merge", "first_pass", "coarse", "merge_own", "second_pass", "up_middle", "up_fine", "judge")
+_KEPT = ("keep_context", "keep_middle", "keep_fine")
 _PRESENCE_CUES = 2 * consensus.CUES + 5
 
 
@@ -35,14 +39,14 @@ class Shipped(Network):
     judges_presence = True
     presence_calibration: Tensor
 
-    def __init__(self, input_size: int, channels: tuple[int, int, int, int], widths: tuple[int, int, int]) -> None:
+    def __init__(self, spec: EdgeSpec | LargeSpec, channels: tuple[int, int, int, int], widths: tuple[int, int, int]):
         """`channels` are those of `Extracted`, but for `semantic`; `widths` are the decoder's, from coarse to fine."""
         super().__init__()
         fine, middle, context, identity = channels
         wide, medium, narrow = widths
-        self.input_size = input_size
+        self.input_size = spec.input_size
         self.normalise = Normalise()
-        self.embed = conv(identity, _EMBEDDING, relu=False)
+        self.embed = conv(identity, IDENTITY, relu=False)
         self.saliency = nn.Conv2d(context, 1, 1)
         self.keep_context = conv(context, wide, relu=False)
         self.keep_middle = conv(middle, medium, relu=False)
@@ -59,6 +63,11 @@ class Shipped(Network):
             nn.BatchNorm1d(_PRESENCE_CUES), nn.Linear(_PRESENCE_CUES, 64), nn.ReLU(), nn.Linear(64, 1)
         )
         self.register_buffer("presence_calibration", torch.tensor([1.0, 0.0]))
+        self.matcher = Matcher(self.head(), (fine, middle, context), widths) if spec.matcher else None
+
+    def head(self) -> nn.ModuleDict:
+        """The layers that only groups use. The others are the encoder, which the matcher shares."""
+        return nn.ModuleDict({name: self.get_submodule(name) for name in _KEPT + _HEAD})
 
     @abstractmethod
     def extract(self, image: Tensor) -> Extracted: ...
@@ -72,6 +81,14 @@ class Shipped(Network):
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
         return self._project(self.extract(self.normalise(pixels)))
+
+    def encode_cells(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
+        """The same for the matcher."""
+        assert self.matcher is not None
+        extracted = self.extract(self.normalise(pixels))
+        embedding = unit(self.embed(extracted.identity), 1).flatten(2).transpose(1, 2)
+        maps = extracted.fine, extracted.middle, extracted.context
+        return self.matcher.project(maps, embedding, self.saliency(extracted.context))
 
     def _project(self, extracted: Extracted) -> tuple[Tensor, Tensors]:
         embedding = unit(self.embed(extracted.identity), 1)

@@ -4,9 +4,9 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import msgspec
@@ -16,22 +16,20 @@ from filelock import FileLock, Timeout
 from safetensors.torch import save
 from torch import distributed, nn
 
-from cafcn_deploy.datasets import Sample, open_dataset
+from cafcn_deploy.datasets import UNGROUPED, Sample, open_dataset
 from cafcn_deploy.errors import CafcnError, InputError, OutputError
-from cafcn_deploy.files import PARTIAL_SUFFIX, write_whole
+from cafcn_deploy.files import PARTIAL_SUFFIX, cache_folder, write_whole
 from cafcn_training import runs
-from cafcn_training.data.batches import make_batch
-from cafcn_training.data.gist import GistGrouping, describe_scenes
-from cafcn_training.data.grouping import FolderGrouping, LookalikeGrouping, describe
-from cafcn_training.data.store import Store
+from cafcn_training.data.labelling import Labeller
 from cafcn_training.models import Network
+from cafcn_training.models.shipped import Shipped
 from cafcn_training.recipe import Recipe
-from cafcn_training.train.optimiser import make_optimiser, set_rate
-from cafcn_training.train.validation import validate
+from cafcn_training.train.episode_lessons import EpisodeLessons
+from cafcn_training.train.group_lessons import GroupLessons
+from cafcn_training.train.optimiser import freeze, make_optimiser, set_rate
 
 _CHECKPOINT_SECONDS = 60
 _LOG_STEPS = 10
-_CALIBRATION_GROUPS = 8
 # Emulated BF16 is slower than FP32, so a CPU mixes precisions only where it has the instructions.
 _CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
@@ -42,6 +40,7 @@ class Progress:
     done: float
     """From 0 to 1, by steps or by time, whichever ends first."""
     figures: dict[str, float]
+    """Empty while boxes are being labelled, before the first step."""
 
 
 def train(
@@ -53,15 +52,29 @@ def train(
     minutes: float | None = None,
 ) -> Iterator[Progress]:
     """Train, or resume the run in that folder. Under torchrun, only the first process yields and writes."""
-    deadline = time.monotonic() + 60 * minutes if minutes is not None else float("inf")
-    samples = [sample for root in data for sample in open_dataset(root).samples]
+    datasets = [open_dataset(root).samples for root in data]
+    samples = _joined(datasets)
     with _processes() as (device, rank), _claimed(run, rank):
-        trainer = _Trainer(_starting_state(recipe, samples, run, init), samples, run, device, rank)
+        state = _starting_state(recipe, [sample for dataset in datasets for sample in dataset], run, init)
+        for done in Labeller(cache_folder() / "labels", device).complete(samples):
+            if rank == 0:
+                yield Progress(state.step, done, {})
+        deadline = time.monotonic() + 60 * minutes if minutes is not None else float("inf")
+        trainer = _Trainer(state, samples, run, device, rank)
         yield from trainer.steps(min(recipe.steps, recipe.steps if max_steps is None else max_steps), deadline)
 
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
+
+
+def _joined(datasets: Sequence[Sequence[Sample]]) -> list[Sample]:
+    """Two datasets may mean different things by one group's name, so their groups stay apart."""
+    samples: list[Sample] = []
+    for number, dataset in enumerate(datasets):
+        taken = {sample.group for sample in samples} - {UNGROUPED}
+        samples += [replace(one, group=f"{one.group}/{number}") if one.group in taken else one for one in dataset]
+    return samples
 
 
 @contextmanager
@@ -94,15 +107,33 @@ def _starting_state(recipe: Recipe, samples: Sequence[Sample], run: Path, init: 
     names = json.dumps([(sample.group, sample.stem) for sample in samples])
     resumed = (run / runs.CHECKPOINT).exists()
     recipe = runs.with_saliency_recorded(recipe, run if resumed else init)
-    state = runs.State(recipe=recipe, init=init, data=hashlib.sha256(names.encode()).hexdigest()[:16])
+    recipe = runs.with_matcher_kept(recipe, run if resumed else init)
+    labels = hashlib.sha256()
+    for path in dict.fromkeys(sample.mask_file for sample in samples):
+        labels.update(path.read_bytes() if path else b"")
+    data = hashlib.sha256(names.encode()).hexdigest()[:16]
+    state = runs.State(recipe=recipe, init=init, data=data, labels=labels.hexdigest()[:16])
     if not resumed:
-        if any(not path.name.startswith(".") for path in run.iterdir()):
+        if any(not path.name.startswith(".") and path.name != runs.DESCRIPTORS for path in run.iterdir()):
             raise OutputError(f"{run}: holds other files; give --out a new folder")
         return state
     stored = runs.read_state(run)
     if changed := [key for key in ("recipe", "init", "data") if getattr(stored, key) != getattr(state, key)]:
         raise InputError(f"{run}: this run began with another {' and '.join(changed)}; give --out a new folder")
-    return stored
+    if stored.labels not in (None, state.labels):
+        raise InputError(f"{run}: its masks have changed since it began; to learn from them, give --out a new folder")
+    return msgspec.structs.replace(stored, format=runs.FORMAT, labels=state.labels)
+
+
+class _Objective(nn.Module):
+    """Lets DistributedDataParallel see a loss that takes several passes through the network as one call."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+        return compute()
 
 
 class _Trainer:
@@ -111,22 +142,22 @@ class _Trainer:
         self.recipe = recipe = state.recipe
         resumed = (run / runs.CHECKPOINT).exists()
         torch.manual_seed(recipe.seed)
-        if source := (run if resumed else state.init):
-            network, began_with = runs.load_network(source)
-            if began_with.network != recipe.network:
-                raise InputError(f"{source}: its network is not the one in the recipe's [network] table")
-        else:
-            network = runs.new_network(recipe.network)
+        source = run if resumed else state.init
+        network = runs.continued_network(source, recipe.network) if source else runs.new_network(recipe.network)
         self.network = self._placed(network)
-        self.teacher = self._placed(runs.load_network(recipe.teacher)[0]) if recipe.teacher else None
+        teacher = self._placed(runs.load_network(recipe.teacher)[0]) if recipe.teacher else None
+        freeze(self.network, recipe)
         self.optimiser = make_optimiser(self.network, recipe.optimiser)
         if resumed:
             runs.restore_optimiser(run, self.optimiser)
-        self.store = Store(samples, network.input_size, device, run)
-        self.training, self.validation = self._groupings()
-        self.wrapped: nn.Module = self.network
+        self.lessons: list[GroupLessons | EpisodeLessons] = []
+        if recipe.trains != "matcher":
+            self.lessons.append(GroupLessons(network, teacher, samples, recipe.batches, run))
+        if recipe.trains != "head" and isinstance(network, Shipped) and network.matcher:
+            self.lessons.append(EpisodeLessons(network, samples, recipe.episodes, recipe.batches.held_out, run))
+        self.wrapped: nn.Module = _Objective(self.network)
         if distributed.is_initialized():
-            self.wrapped = nn.parallel.DistributedDataParallel(self.network, find_unused_parameters=True)
+            self.wrapped = nn.parallel.DistributedDataParallel(self.wrapped, find_unused_parameters=True)
         if rank == 0:
             self._save()
             self._prepare_folder()
@@ -134,29 +165,11 @@ class _Trainer:
     def _placed(self, network: Network) -> Network:
         return network.to(self.device, memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
 
-    def _groupings(self) -> tuple[FolderGrouping, FolderGrouping | None]:
-        parts = [part for part in self.store.split(self.recipe.batches.held_out) if len(part)]
-        if self.recipe.batches.grouping == "lookalike":
-            # A trained backbone would describe the photos differently after a resume.
-            describer = self.teacher or self.network
-            if describer is self.network and not describer.downloads:
-                raise InputError('grouping = "lookalike" needs a teacher, or a network with a frozen DINOv2')
-            descriptors = describe(self.store, describer)
-            groupings: list[FolderGrouping] = [LookalikeGrouping(self.store, p, descriptors) for p in parts]
-        elif self.recipe.batches.grouping == "gist":
-            descriptors = describe_scenes(self.store)
-            groupings = [GistGrouping(self.store, part, descriptors) for part in parts]
-        else:
-            groupings = [FolderGrouping(self.store, part) for part in parts]
-        return groupings[0], groupings[1] if len(groupings) > 1 else None
-
     def _prepare_folder(self) -> None:
         """Keep pictures for `export` to calibrate on, and drop log lines that the checkpoint does not cover."""
         for left_by_a_kill in self.run.glob(f".*{PARTIAL_SUFFIX}"):
             left_by_a_kill.unlink()
-        spec = msgspec.structs.replace(self.recipe.batches, groups=_CALIBRATION_GROUPS, group_size=8)
-        batch = make_batch(np.random.default_rng(0), self.store, self.training, spec)
-        write_whole(self.run / runs.CALIBRATION, save({"pixels": batch.pixels.cpu().unflatten(0, (-1, 8))}))
+        write_whole(self.run / runs.CALIBRATION, save({"pixels": self.lessons[0].calibration_pictures()}))
         log = self.run / runs.LOG
         lines = log.read_bytes().splitlines(keepends=True) if log.exists() else []
         kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["step"] <= self.state.step]
@@ -180,8 +193,9 @@ class _Trainer:
             losses.clear()
             if not np.isfinite(figures["loss"]):
                 raise CafcnError(f"the loss is not finite at step {step}; lower the recipe's rate")
-            if validating and self.validation:
-                figures |= validate(self.network, self.store, self.validation, self.recipe.batches)
+            for lessons in self.lessons if validating else ():
+                self.network.eval()
+                figures |= lessons.validate(step)
             with (self.run / runs.LOG).open("a") as log:
                 print(json.dumps({"step": step} | figures), file=log)
             if validating or time.monotonic() - saved > _CHECKPOINT_SECONDS:
@@ -194,15 +208,14 @@ class _Trainer:
         recipe = self.recipe
         rng = np.random.default_rng([recipe.seed, step, self.rank])
         torch.manual_seed(int(rng.integers(2**31)))
-        batch = make_batch(rng, self.store, self.training, recipe.batches)
         processes = distributed.get_world_size() if distributed.is_initialized() else 1
-        epoch = step * len(batch.pixels) * processes / len(self.training.indices)
+        epoch = step * processes * self.lessons[0].epochs_a_step
         set_rate(self.optimiser, recipe.optimiser, progress, epoch)
         if not self.network.training:
             self._start_training()
         mixed = torch.cuda.is_bf16_supported() if self.device.type == "cuda" else _CPU_HAS_BF16
         with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
-            loss: torch.Tensor = self.wrapped(batch, self.teacher)
+            loss: torch.Tensor = self.wrapped(lambda: sum(lessons.loss(rng) for lessons in self.lessons))
         self.optimiser.zero_grad()
         loss.backward()
         if recipe.optimiser.clip:

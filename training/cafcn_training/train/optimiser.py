@@ -4,14 +4,24 @@ import math
 
 import torch
 
+from cafcn_deploy.errors import InputError
 from cafcn_training.models import Network
-from cafcn_training.recipe import Optimiser
+from cafcn_training.models.shipped import Shipped
+from cafcn_training.recipe import Optimiser, Recipe
 
 _WARM_UP = 0.03
 
 
+def freeze(network: Network, recipe: Recipe) -> None:
+    network.backbone.requires_grad_(recipe.optimiser.backbone_rate > 0)
+    if recipe.trains != "all":
+        if not isinstance(network, Shipped):
+            raise InputError(f'trains = "{recipe.trains}" needs a network of kind "edge" or "large"')
+        network.requires_grad_(False)
+        (network.matcher if network.matcher and recipe.trains == "matcher" else network.head()).requires_grad_()
+
+
 def make_optimiser(network: Network, spec: Optimiser) -> torch.optim.Optimizer:
-    network.backbone.requires_grad_(spec.backbone_rate > 0)
     pretrained = {id(parameter) for parameter in network.backbone.parameters()}
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for parameter in network.parameters():
