@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 
 from cafcn_deploy.bundle import Bundle
-from cafcn_deploy.bundle.manifest import Manifest
+from cafcn_deploy.bundle.cells import Memory
+from cafcn_deploy.bundle.manifest import Manifest, MatcherManifest
 from cafcn_deploy.types import Array, Graph, Pixels
 
 if TYPE_CHECKING:
@@ -77,6 +78,11 @@ class Runtime(Protocol):
 
 def pad_bank(summaries: Sequence[Array], manifest: Manifest) -> dict[str, Array]:
     """The bank graph's inputs. Unused slots repeat the first summary, so every value is finite."""
+    if isinstance(manifest, MatcherManifest):
+        # Every input is in use, so that a check or a calibration reaches every layer.
+        last = summaries[-1]
+        prior = last[:, -1].reshape(round(len(last) ** 0.5), -1)
+        return Memory(summaries).bank_inputs(recent=last, prior=prior)
     slots = np.arange(manifest.bank_capacity)
     valid = slots < len(summaries)
     return {"summaries": np.stack(summaries)[slots * valid][None], "valid": valid[None].astype(np.float32)}

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from cafcn_deploy.bundle.downloads import fetch
-from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, FORMAT, MANIFEST, Manifest
+from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, FORMAT, MANIFEST, MATCHER, RANGES, Manifest, MatcherManifest
 from cafcn_deploy.errors import BundleError, OutputError
 
 SHIPPED = ("edge", "large")
@@ -25,6 +25,18 @@ class Bundle:
         """Names the model's content, wherever the folder is."""
         return hashlib.sha256(msgspec.json.encode(self.manifest, order="sorted")).hexdigest()[:16]
 
+    @property
+    def prefix(self) -> str:
+        """Goes before the names of the files that the matcher has its own of."""
+        return MATCHER if isinstance(self.manifest, MatcherManifest) else ""
+
+    @property
+    def matcher(self) -> "Bundle | None":
+        """The graphs that find a marked object, as a bundle of their own, if the model has them."""
+        if self.prefix or f"{MATCHER}decoder.onnx" not in self.manifest.files:
+            return None
+        return Bundle(self.folder, matcher_manifest(self.manifest))
+
     def verified(self, name: str) -> Path:
         if name in self.manifest.downloads:
             return fetch(self.manifest.downloads[name])
@@ -32,6 +44,8 @@ class Bundle:
         return self.folder / name
 
     def read(self, name: str) -> bytes:
+        if name == RANGES or name.endswith(".onnx"):
+            name = self.prefix + name
         if name not in self.manifest.files:
             raise BundleError(f"{self.folder}: {name!r} is not a file of this bundle")
         path = self.folder / name
@@ -41,6 +55,11 @@ class Bundle:
         if hashlib.sha256(data).hexdigest() != self.manifest.files[name]:
             raise BundleError(f"{path}: damaged (its checksum is not the manifest's)")
         return data
+
+
+def matcher_manifest(manifest: Manifest) -> MatcherManifest:
+    changes = {"name": f"{manifest.name}'s matcher", "includes_self": True, "judges_presence": True}
+    return MatcherManifest(**msgspec.structs.asdict(manifest) | changes)
 
 
 def open_bundle(model: str | Path) -> Bundle:

@@ -4,11 +4,13 @@ from typing import Annotated
 
 import msgspec
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 RANGES = "ranges.json"
 RECIPE = "recipe.json"
+MATCHER = "matcher-"
+"""Goes before the names of the matcher's graphs, ranges and engine."""
 ENGINE_FOLDER = "engine"
 """Where `build-engine --out` puts the engine, beside a copy of its bundle."""
 
@@ -37,3 +39,7 @@ class Manifest(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=
     licence: str
     files: dict[FileName, Sha256]
     downloads: dict[FileName, Download] = {}
+
+
+class MatcherManifest(Manifest, frozen=True):
+    """The manifest as it applies to a bundle's matcher. It is derived, and never stored."""

@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from cafcn_deploy.backends.base import pad_bank, reference_weights
-from cafcn_deploy.bundle import check_replaceable, open_bundle
+from cafcn_deploy.bundle import Bundle, matcher_manifest, check_replaceable, open_bundle
 from cafcn_deploy.bundle.downloads import fetch
-from cafcn_deploy.bundle.manifest import MANIFEST, RANGES, RECIPE, WEIGHTS, Manifest
+from cafcn_deploy.bundle.manifest import MANIFEST, MATCHER, RANGES, RECIPE, WEIGHTS, Manifest
 from cafcn_deploy.engine.calibration import measure_ranges, run_graphs
 from cafcn_deploy.errors import BundleError
 from cafcn_deploy.files import replacing_folder
@@ -22,6 +22,8 @@ from cafcn_training import runs
 from cafcn_training.export.shared_weights import share_weights
 from cafcn_training.export.tracing import Bank, Decoder, Encoder, trace
 from cafcn_training.models import Network
+from cafcn_training.models.network import Graphs
+from cafcn_training.models.shipped import MatcherGraphs, Shipped
 
 _EXPORTED = "exported.txt"
 """In a run: the digest of each bundle made from it. Only those may be replaced by its next export."""
@@ -31,13 +33,13 @@ _ROUNDING_TOLERANCE = 0.02  # a barely trained network, unsure everywhere, feels
 
 def export(run: Path, out: Path) -> float:
     """Write the bundle, and return the mean difference between its masks and PyTorch's."""
-    runs.read_state(run)
+    state = runs.read_state(run)
     exported = (run / _EXPORTED).read_text().split() if (run / _EXPORTED).exists() else []
     check_replaceable(out, exported)
     network, recipe = runs.load_network(run)
     downloads = {f"{name}.safetensors": download for name, download in network.downloads.items()}
     manifest = Manifest(
-        name=recipe.name,
+        name=run.resolve().name if state.init else recipe.name,
         input_size=network.input_size,
         bank_capacity=network.bank_capacity,
         includes_self=network.includes_self,
@@ -47,31 +49,44 @@ def export(run: Path, out: Path) -> float:
         downloads=downloads,
     )
     groups = load_file(run / runs.CALIBRATION)["pixels"]
-    trained = _masks(network, manifest, groups[0])
+    heads: dict[str, tuple[Graphs, Manifest]] = {"": (network, manifest)}
+    if isinstance(network, Shipped) and network.matcher:
+        heads[MATCHER] = MatcherGraphs(network), matcher_manifest(manifest)
+    trained = {prefix: _masks(*head, groups[0]) for prefix, head in heads.items()}
     _fold_batch_norms(network, manifest, groups[0])
     stored = {k: (v.half() if v.is_floating_point() else v).contiguous() for k, v in network.stored_state().items()}
     network.load_stored_state(stored)
-    expected = _masks(network, manifest, groups[0])
-    if not (rounding := (expected - trained).abs().mean().item()) <= _ROUNDING_TOLERANCE:
-        raise BundleError(f"{run}: storing its weights in FP16 changes the masks by {rounding:.4f}")
+    expected = {prefix: _masks(*head, groups[0]) for prefix, head in heads.items()}
+    for prefix in heads:
+        if not (rounding := (expected[prefix] - trained[prefix]).abs().mean().item()) <= _ROUNDING_TOLERANCE:
+            raise BundleError(f"{run}: storing its weights in FP16 changes the masks by {rounding:.4f}")
 
     with replacing_folder(out) as folder:
         (folder / WEIGHTS).write_bytes(save(stored))
         (folder / RECIPE).write_bytes(msgspec.json.format(msgspec.json.encode(recipe)))
         sources = {WEIGHTS: folder / WEIGHTS} | {name: fetch(download) for name, download in downloads.items()}
-        for name, model in trace(network, groups[0]).items():
-            (folder / f"{name}.onnx").write_bytes(share_weights(model, sources).SerializeToString())
+        for prefix, head in heads.items():
+            for name, model in trace(*head, groups[0]).items():
+                (folder / f"{prefix}{name}.onnx").write_bytes(share_weights(model, sources).SerializeToString())
         _write_manifest(folder, manifest)
-        graphs = load_graphs(open_bundle(folder))
-        masks = np.concatenate([values["mask"] for values in run_graphs(graphs, manifest, groups[0].numpy())])
-        difference = float(np.abs(masks - expected.numpy()).mean())
+        bundle = open_bundle(folder)
+        parts = filter(None, (bundle, bundle.matcher))
+        difference = float(np.max([_check_and_calibrate(part, groups, expected[part.prefix]) for part in parts]))
         if not difference <= _TOLERANCE:
             raise BundleError(f"{run}: the ONNX masks differ from PyTorch's by {difference:.4f}")
-        (folder / RANGES).write_bytes(msgspec.json.encode(measure_ranges(graphs, manifest, list(groups.numpy()))))
         _write_manifest(folder, manifest)
     with suppress(OSError):  # a read-only run exports too
         (run / _EXPORTED).write_text("\n".join([*exported, open_bundle(out).digest, ""]))
     return difference
+
+
+def _check_and_calibrate(bundle: Bundle, groups: Tensor, expected: Tensor) -> float:
+    """Write the INT8 ranges, and return how far the graphs' masks are from the expected ones."""
+    graphs = load_graphs(bundle)
+    masks = np.concatenate([values["mask"] for values in run_graphs(graphs, bundle.manifest, groups[0].numpy())])
+    ranges = measure_ranges(graphs, bundle.manifest, list(groups.numpy()))
+    (bundle.folder / f"{bundle.prefix}{RANGES}").write_bytes(msgspec.json.encode(ranges))
+    return float(np.abs(masks - expected.numpy()).mean())
 
 
 def _write_manifest(folder: Path, manifest: Manifest) -> None:
@@ -82,7 +97,7 @@ def _write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 @torch.no_grad()
-def _masks(network: Network, manifest: Manifest, pixels: Tensor) -> Tensor:
+def _masks(network: Graphs, manifest: Manifest, pixels: Tensor) -> Tensor:
     """A group's masks, each picture against the whole group, as `run_graphs` decodes it."""
     summaries, *features = Encoder(network)(pixels)
     bank = Bank(network)(*map(torch.from_numpy, pad_bank(list(summaries.numpy()), manifest).values()))

@@ -10,9 +10,11 @@ import onnxsim
 import torch
 from torch import Tensor, nn
 
+from cafcn_deploy.backends.base import pad_bank
+from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.graphs.loading import COATTENTION
 from cafcn_deploy.types import Graph
-from cafcn_training.models.network import Network, Tensors
+from cafcn_training.models.network import Graphs, Tensors
 
 _OPSET = 18  # the oldest that the exporter writes, and within what TensorRT 10.3 reads
 # These would write operators that only ONNX Runtime has, or merge weights that are stored one by one.
@@ -25,7 +27,7 @@ _SKIPPED_PASSES = [
 
 
 class _Graph(nn.Module):
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Graphs) -> None:
         super().__init__()
         self.network = network
         self.eval()
@@ -38,12 +40,12 @@ class Encoder(_Graph):
 
 
 class Bank(_Graph):
-    def forward(self, summaries: Tensor, valid: Tensor) -> Tensors:
-        return self.network.make_bank(summaries, valid)
+    def forward(self, *inputs: Tensor) -> Tensors:
+        return self.network.make_bank(*inputs)
 
 
 class Decoder(_Graph):
-    def __init__(self, network: Network, feature_count: int) -> None:
+    def __init__(self, network: Graphs, feature_count: int) -> None:
         super().__init__(network)
         self.feature_count = feature_count
 
@@ -53,11 +55,11 @@ class Decoder(_Graph):
 
 
 @torch.no_grad()
-def trace(network: Network, pixels: Tensor) -> dict[Graph, onnx.ModelProto]:
+def trace(network: Graphs, manifest: Manifest, pixels: Tensor) -> dict[Graph, onnx.ModelProto]:
     pixels = pixels[:3]  # a batch of 1 would be frozen into the graphs
     summary, *features = Encoder(network)(pixels)
-    capacity = network.bank_capacity
-    bank_inputs = {"summaries": summary[torch.arange(capacity) % 3][None], "valid": torch.ones(1, capacity)}
+    capacity = manifest.bank_capacity
+    bank_inputs = {name: torch.from_numpy(value) for name, value in pad_bank(list(summary.numpy()), manifest).items()}
     bank = _numbered("bank", Bank(network)(*bank_inputs.values()))
     named = _numbered("features", features)
     decoder_inputs = named | bank | {"weights": torch.ones(3, capacity)}
@@ -85,7 +87,7 @@ def _to_onnx(module: _Graph, inputs: dict[str, Tensor], outputs: list[str], shar
             tuple(inputs.values()),
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_shapes=(shapes,) if isinstance(module, Decoder) else shapes,
+            dynamic_shapes=shapes if isinstance(module, Encoder) else (shapes,),
             opset_version=_OPSET,
             dynamo=True,
             verbose=False,

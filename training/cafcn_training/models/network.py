@@ -1,7 +1,8 @@
 """What every model is: an encoder, a bank maker and a decoder, with a loss to train them."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,17 @@ class Decoded(NamedTuple):
     """[B, 1, h', w'] in 0..1: where the picture answers to its references."""
     side_logits: Tensors = ()
     """Coarser masks that only the loss reads."""
+
+
+class Graphs(Protocol):
+    """The three steps that are exported: a `Network`'s own, or its matcher's."""
+
+    @property
+    def make_bank(self) -> Callable[..., Tensors]: ...
+
+    def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]: ...
+
+    def decode(self, features: Tensors, bank: Tensors, weights: Tensor) -> Decoded: ...
 
 
 class Network(nn.Module, ABC):

@@ -165,3 +165,14 @@ class Shipped(Network):
     def calibrate_presence(self, presence: Tensor, present: Tensor) -> None:
         scale, shift = self.presence_calibration
         self.presence_calibration.copy_(fit_logistic((presence - shift) / scale, present.float()))
+
+
+class MatcherGraphs(nn.Module):
+    """A network as its matcher's three graphs see it."""
+
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        assert isinstance(network, Shipped) and network.matcher is not None
+        self.network = network
+        self.encode = network.encode_cells
+        self.make_bank, self.decode = network.matcher.make_bank, network.matcher.decode
