@@ -1,0 +1,148 @@
+"""Follows one marked thing through a stream, in a window that moves with it."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+
+import cv2
+import numpy as np
+
+from cafcn_deploy.bundle.cells import Memory
+from cafcn_deploy.inference.detection import Detection
+from cafcn_deploy.inference.matcher import Look, Matcher
+from cafcn_deploy.inference.windows import CONTEXT, Regions, extent_of, tiles, window_around
+from cafcn_deploy.inputs.loaded import LoadedPhoto
+from cafcn_deploy.soft_mask import SoftMask, reproject, slices
+from cafcn_deploy.types import Array, Box, Size
+
+_CONTEXT = CONTEXT
+_KEEP = 0.0  # the log odds at which the object is still there
+_TRUST = 1.5  # at which its look is remembered
+_REGAIN = 2.0  # at which it is believed to be back, far from where it was lost
+_GRACE = 8  # frames for which a lost object is looked for only where it was heading
+_SHRINK, _GROW = 0.96, 1.15  # the most that the window's sides change in a frame
+_MOMENTUM = 0.5
+_SEARCH_SIDES = 7  # a tile of the search, in sizes of the object
+_PRIOR_SIZE = (32, 32)
+_FRINGE = np.ones((5, 5), np.uint8)
+_RECENT = True
+_SURE = 10.0
+
+
+class Follower:
+    """The state of one followed thing. `mask` marks it in `photo`, the first frame, and may be only a box."""
+
+    def __init__(self, matcher: Matcher, photo: LoadedPhoto, mask: Array, boxed: bool) -> None:
+        self._matcher, self._size = matcher, photo.size
+        self._memory = Memory([matcher.remember(photo, mask)])
+        marked = np.ascontiguousarray(mask).view(np.uint8)
+        box: Box = tuple(cv2.boundingRect(marked))  # type: ignore[assignment]
+        self._extent, self._velocity = extent_of(box), np.zeros(2)
+        self._mask = SoftMask(marked[slices(box)] * np.uint8(255), box, photo.size)
+        self._centre = self._extent[:2]
+        """Where the object was when `_mask` was made."""
+        self._recent: Array | None = None
+        self._lost_for = 0
+        self._search: Iterator[Box] = iter(())
+        look = matcher.look(photo, window_around(self._extent, photo.size))
+        seen = matcher.decode(look, matcher.make_bank(self._memory, True, prior=self._prior(look.window)))
+        if boxed and (outlined := _within(seen.mask, box)):
+            # The box's corners are background, and would be followed as part of the object.
+            self._mask = outlined
+            self._memory = Memory([matcher.cells(look, outlined.pixels / 255)])
+        self.first = replace(seen, mask=self._mask, evidence=_SURE)
+        """What to report for the first frame."""
+
+    def step(self, photo: LoadedPhoto) -> Detection:
+        if photo.size != self._size:
+            self._rescale(photo.size)
+        self._extent[:2] = np.clip(self._extent[:2] + self._velocity, 0, photo.size)
+        near = self._lost_for <= _GRACE
+        context = _CONTEXT * (1 + 0.25 * min(self._lost_for, _GRACE))
+        look, found = self._detect(photo, window_around(self._extent, photo.size, context), with_prior=near)
+        if found.log_odds < (_KEEP if not self._lost_for else 0.5 * _REGAIN if near else _REGAIN):
+            look, found = self._search_for(photo, look, found)
+        if found.log_odds >= _KEEP and len(regions := Regions(found.mask)):
+            return self._accept(look, found, regions)
+        self._lost_for += 1
+        self._velocity *= 0.8
+        return replace(found, mask=found.mask.emptied(), evidence=min(found.log_odds, -0.1))
+
+    def _detect(self, photo: LoadedPhoto, window: Box, with_prior: bool) -> tuple[Look, Detection]:
+        look = self._matcher.look(photo, window)
+        bank = self._matcher.make_bank(self._memory, True, self._recent, self._prior(window) if with_prior else None)
+        return look, self._matcher.decode(look, bank)
+
+    def _prior(self, window: Box) -> Array:
+        """The last mask, moved to where the object should be now."""
+        x, y, width, height = self._mask.window
+        across, down = (self._extent[:2] - self._centre).round().astype(int).tolist()
+        small = cv2.resize(self._mask.pixels, (64, 64), interpolation=cv2.INTER_AREA)
+        return np.asarray(reproject(small, (x + across, y + down, width, height), window, _PRIOR_SIZE) / 255)
+
+    def _search_for(self, photo: LoadedPhoto, look: Look, missed: Detection) -> tuple[Look, Detection]:
+        """One more window a frame: first wider around its place, then the picture tile by tile."""
+        if self._lost_for < _GRACE // 2:
+            window = window_around(self._extent, photo.size, _CONTEXT * (3.5 + self._lost_for))
+        else:
+            if self._lost_for == _GRACE // 2:
+                side = _SEARCH_SIDES * np.sqrt(self._extent[2:].prod())
+                self._search = itertools.cycle(tiles(photo.size, max(side, max(photo.size) / 4)))
+            window = next(self._search)
+        _, candidate = self._detect(photo, window, with_prior=False)
+        regions = Regions(candidate.mask)
+        if len(regions) and candidate.log_odds > -1:
+            extent = extent_of(regions.boxes[0])
+            extent[2:] = np.maximum(extent[2:], 0.7 * self._extent[2:])
+            closer, checked = self._detect(photo, window_around(extent, photo.size), with_prior=False)
+            if checked.log_odds >= _REGAIN:
+                self._lost_for = max(self._lost_for, _GRACE + 1)  # so its last place says nothing
+                return closer, checked
+        return look, replace(missed, evidence=min(missed.log_odds, _KEEP - 0.1))
+
+    def _accept(self, look: Look, found: Detection, regions: Regions) -> Detection:
+        own = self._own_regions(look, regions)
+        pixels = found.mask.pixels
+        if not own.all():
+            pixels = pixels * (1 - (cv2.dilate(regions.cells(~own), _FRINGE) & (1 - regions.cells(own))))
+        self._mask = replace(found.mask, pixels=pixels)
+        extent = regions.extent(own)
+        if self._lost_for:
+            self._velocity = np.zeros(2)
+        else:
+            self._velocity += (1 - _MOMENTUM) * (extent[:2] - self._centre - self._velocity)
+        # A window that shrank with a partly hidden object would never see the rest again.
+        extent[2:] = np.clip(extent[2:], _SHRINK * self._extent[2:], _GROW * self._extent[2:])
+        self._extent, self._centre, self._lost_for = extent, extent[:2].copy(), 0
+        if found.log_odds >= _TRUST and _RECENT:
+            self._recent = self._matcher.cells(look, pixels / np.float32(255))
+        return replace(found, mask=self._mask)
+
+    def _own_regions(self, look: Look, regions: Regions) -> Array:
+        """The region that best continues the object, and those that lie with it."""
+        centres = regions.boxes[:, :2] + regions.boxes[:, 2:] / 2
+        gaps = np.maximum(np.abs(centres - self._extent[:2]) - regions.boxes[:, 2:] / 2, 0) / self._extent[2:]
+        away = gaps.max(1) * (self._lost_for <= _GRACE)
+        best = int(np.argmax(regions.masses * np.exp(-2 * away**2)))
+        spread = np.abs(centres - centres[best]) / np.maximum(self._extent[2:], regions.boxes[best, 2:])
+        return np.asarray((spread.max(1) < 0.75) & (regions.masses > 0.02 * regions.masses[best]))
+
+    def _rescale(self, size: Size) -> None:
+        """A source may change its resolution. The scene stays."""
+        scale = np.array(size) / self._size
+        self._extent, self._centre = self._extent * np.tile(scale, 2), self._centre * scale
+        x, y, width, height = (np.array(self._mask.window) * np.tile(scale, 2)).round().astype(int).tolist()
+        self._mask = SoftMask(self._mask.pixels, (x, y, max(width, 1), max(height, 1)), size)
+        self._velocity, self._size, self._lost_for = self._velocity * scale, size, min(self._lost_for, 1)
+
+
+def _within(mask: SoftMask, box: Box) -> SoftMask | None:
+    """The part of a mask that is in a box, if that fills the box about as an object would."""
+    inside = reproject(np.ones((1, 1), np.uint8), box, mask.window, mask.pixels.shape[::-1])
+    clipped = replace(mask, pixels=mask.pixels * inside)
+    regions = Regions(clipped)
+    if not len(regions):
+        return None
+    spans = regions.extent(np.ones(len(regions), bool))[2:] / box[2:]
+    return clipped if spans.prod() > 0.6 else None
