@@ -1,6 +1,8 @@
 """The public way in from Python. The jobs and the commands are built on it."""
 
+import logging
 import os
+import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -16,10 +18,11 @@ from cafcn_deploy.engine.cache import obtain_engine
 from cafcn_deploy.engine.record import EngineOptions
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.groups import Finish, Group, GroupRunner, Prediction
+from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.model import Model
 from cafcn_deploy.inference.pool import WorkerPool
 from cafcn_deploy.inference.presence import Postprocessor
-from cafcn_deploy.inference.references import FrameSearch, Reference, References, encode_references
+from cafcn_deploy.inference.references import FrameSearch, Mark, Reference, References, encode_references, is_box
 from cafcn_deploy.inputs.folders import require_photos
 from cafcn_deploy.inputs.frames import as_photo, make_step, snapshot
 from cafcn_deploy.results import Failure, FrameResult, Result
@@ -35,6 +38,10 @@ OneObject: TypeAlias = Iterable[Photo | Reference] | Photo | Reference
 """The references for one object, or a folder of them."""
 Objects: TypeAlias = OneObject | Mapping[str, OneObject] | References
 """What to search for: one object, several by name, or either once encoded."""
+Marks: TypeAlias = Mark | Sequence[Mark] | Mapping[str, Mark]
+"""What to follow from the first frame: one thing, several that are named 1, 2 and so on, or several by name."""
+
+log = logging.getLogger(__name__)
 
 _MOST_THREADS = 16  # beyond this, the interpreter lock is the limit
 _READER_PATIENCE = 0.5  # seconds for which leaving a stream waits for the frame that is being read
@@ -72,9 +79,12 @@ class Predictor:
         self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
         self.postprocessor = Postprocessor(threshold, min_score, refine)
-        self.engine = obtain_engine(self.bundle, EngineOptions(backend, precision))
+        self._options = EngineOptions(backend, precision)
+        self.engine = obtain_engine(self.bundle, self._options)
         self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
         self._pool = WorkerPool(self.threads)
+        self._matcher: Matcher | None = None
+        self._loading = threading.Lock()
 
     @overload
     def predict(
@@ -106,24 +116,33 @@ class Predictor:
                 outcomes += own
         return outcomes
 
-    def session(self, references: Objects | None = None, *, smooth: bool = True) -> "Session":
-        """A stream to `push` frames into. Without `references`, recent frames are the group.
+    def session(
+        self, references: Objects | None = None, *, follow: Marks | None = None, smooth: bool = True
+    ) -> "Session":
+        """A stream to `push` frames into. Without `references` or `follow`, recent frames are the group.
 
+        `follow` marks things in the first frame, each by a box (x, y, width, height) or a mask.
         `smooth` averages masks and scores over time wherever the picture is still.
         """
+        from cafcn_deploy.inference.followers import Followers
         from cafcn_deploy.inference.rolling import RollingBank
         from cafcn_deploy.inference.session import Session
 
         self._pool.check()
-        search = None if references is None else FrameSearch(self.encode_references(references).detector)
-        detector = search or RollingBank(self._model, self.capacity)
-        return Session(detector, self.bundle.manifest.input_size, self._pool, self.postprocessor, smooth)
+        encoded = None if references is None else self.encode_references(references)
+        other = FrameSearch(encoded.detector, encoded.names) if encoded else RollingBank(self._model, self.capacity)
+        side = self.bundle.manifest.input_size
+        session = Session(Followers(other, self._load_matcher), side, self._pool, self.postprocessor, smooth)
+        for name, mark in _named_marks([] if follow is None else follow, alone=encoded is None).items():
+            session.follow(name, mark)
+        return session
 
     def stream(
         self,
         frames: Iterable[Photo | Sequence[Photo]],
         references: Objects | None = None,
         *,
+        follow: Marks | None = None,
         ahead: int = 0,
         smooth: bool = True,
     ) -> Generator[FrameResult, None, None]:
@@ -137,13 +156,15 @@ class Predictor:
             raise InputError(f"give an iterable of frames, not {type(frames).__name__}")
         if ahead < 0:
             raise InputError(f"ahead must be at least 0, not {ahead}")
-        return _streamed(self.session(references, smooth=smooth), frames, ahead)
+        return _streamed(self.session(references, follow=follow, smooth=smooth), frames, ahead)
 
     def encode_references(self, references: Objects) -> References:
         """Encode references once, to pass as `references` any number of times."""
         self._pool.check()
         if not isinstance(references, References):
-            return encode_references(self._model, list_objects(references), self.capacity, self._pool)
+            objects = list_objects(references)
+            matcher = self._pool.submit(self._load_matcher).result() if self.bundle.matcher else None
+            return encode_references(self._model, matcher, objects, self.capacity, self._pool)
         if references.pool is not self._pool:
             raise InputError("these references were encoded by another Predictor; encode them with this one")
         return references
@@ -157,12 +178,28 @@ class Predictor:
         """Free the engine, once the work under way is done. A call on another thread then returns or raises."""
         if self._pool.close():
             self._model.backend.close()
+            if self._matcher:
+                self._matcher.backend.close()
 
     def __enter__(self) -> "Predictor":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _load_matcher(self) -> Matcher:
+        """On first use, since groups need none. It runs on the pool, so that `close` waits for it."""
+        with self._loading:
+            if self._matcher is None:
+                bundle = self.bundle.matcher
+                if bundle is None:
+                    log.warning("%s has no matcher, so edge does the following.", self.bundle.manifest.name)
+                    bundle = open_bundle("edge").matcher
+                assert bundle
+                self._matcher = Matcher(
+                    obtain_engine(bundle, self._options).load(bundle, self.threads), bundle.manifest
+                )
+            return self._matcher
 
 
 def list_objects(references: OneObject | Mapping[str, OneObject]) -> dict[str | None, list[Reference]]:
@@ -179,6 +216,19 @@ def list_objects(references: OneObject | Mapping[str, OneObject]) -> dict[str | 
             raise InputError("references need at least one photo" + ("" if name is None else f", and {name} has none"))
         objects[name] = [item if isinstance(item, Reference) else Reference(item) for item in items]
     return objects
+
+
+def _named_marks(follow: Marks, alone: bool) -> dict[str | None, Mark]:
+    """One thing has no name, unless the stream has other objects too."""
+    given: Any = follow
+    if isinstance(follow, Mapping):
+        if not all(isinstance(name, str) and name for name in follow):
+            raise InputError("each name in follow must be some text")
+        return dict(follow.items())
+    marks = list(given) if isinstance(follow, list | tuple) and not (follow and is_box(follow)) else [given]
+    if len(marks) == 1 and alone:
+        return {None: marks[0]}
+    return {str(number): mark for number, mark in enumerate(marks, start=1)}
 
 
 def _listed(photos: Any) -> list[Any]:

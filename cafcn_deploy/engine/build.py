@@ -130,6 +130,7 @@ class Builder:
             (folder / CALIBRATED).write_bytes(self._ranges)
         job = TrialJob(
             model=str(self._bundle.folder.absolute()),
+            matcher=bool(self._bundle.prefix),
             variant=variant,
             folder=str(folder),
             pictures=str(self._scratch / "pictures.npz"),

@@ -15,6 +15,7 @@ class TrialJob(msgspec.Struct, frozen=True):
     """Build one variant, and run it on the check's pictures."""
 
     model: str
+    matcher: bool
     variant: Variant
     folder: str
     pictures: str

@@ -49,6 +49,7 @@ def _answer(folder: str, work: Callable[[], Answer]) -> None:
 
 def _try(job: TrialJob, workplace: Path) -> Answer:
     bundle, folder = open_bundle(job.model), Path(job.folder)
+    bundle = (job.matcher and bundle.matcher) or bundle
     if job.calibration and job.variant.precision == "int8":
         from cafcn_deploy.engine.calibration import calibrate
 

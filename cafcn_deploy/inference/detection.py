@@ -28,6 +28,8 @@ class Detection:
     prior: float = SEARCH_PRIOR
     """The probability that the object is there, before the picture is seen."""
     object: str | None = None
+    steady: bool = False
+    """Whether it already draws on earlier frames, so that smoothing would only make it lag."""
 
     @property
     def log_odds(self) -> float:
@@ -46,10 +48,6 @@ class Detector(Protocol):
 
 class FrameDetector(Protocol):
     """Searches the frames of one stream, and may remember earlier ones."""
-
-    @property
-    def needs_smoothing(self) -> bool:
-        """Whether its detections may be averaged over time."""
 
     def detect(
         self, photos: Sequence[LoadedPhoto], views: Sequence[int | None], in_order: AbstractContextManager[None]

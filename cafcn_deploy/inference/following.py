@@ -1,9 +1,8 @@
 """Follows one marked thing through a stream, in a window that moves with it."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from cafcn_deploy.bundle.cells import Memory
 from cafcn_deploy.inference.detection import Detection
 from cafcn_deploy.inference.matcher import Look, Matcher
+from cafcn_deploy.inference.references import MarkedPhoto
 from cafcn_deploy.inference.windows import CONTEXT, Regions, extent_of, tiles, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.soft_mask import SoftMask, reproject, slices
@@ -31,11 +31,12 @@ _SURE = 10.0
 
 
 class Follower:
-    """The state of one followed thing. `mask` marks it in `photo`, the first frame, and may be only a box."""
+    """The state of one followed thing. It starts from a frame in which it is marked."""
 
-    def __init__(self, matcher: Matcher, photo: LoadedPhoto, mask: Array, boxed: bool) -> None:
+    def __init__(self, matcher: Matcher, start: MarkedPhoto) -> None:
+        photo, mask = start.photo, start.mask
+        assert mask is not None
         self._matcher, self._size = matcher, photo.size
-        self._memory = Memory([matcher.remember(photo, mask)])
         marked = np.ascontiguousarray(mask).view(np.uint8)
         box: Box = tuple(cv2.boundingRect(marked))  # type: ignore[assignment]
         self._extent, self._velocity = extent_of(box), np.zeros(2)
@@ -46,12 +47,12 @@ class Follower:
         self._lost_for = 0
         self._search: Iterator[Box] = iter(())
         look = matcher.look(photo, window_around(self._extent, photo.size))
-        seen = matcher.decode(look, matcher.make_bank(self._memory, True, prior=self._prior(look.window)))
-        if boxed and (outlined := _within(seen.mask, box)):
-            # The box's corners are background, and would be followed as part of the object.
-            self._mask = outlined
-            self._memory = Memory([matcher.cells(look, outlined.pixels / 255)])
-        self.first = replace(seen, mask=self._mask, evidence=_SURE)
+        cells = matcher.cells(look, self._mask_over(look.window))
+        outline = matcher.outline(look, cells, box) if start.boxed else None
+        if outline:
+            self._mask, cells = outline, matcher.cells(look, outline.pixels / 255)
+        self._memory = Memory([cells])
+        self.first = Detection(self._mask, _SURE, self._mask_over(self._mask.window).astype(np.float32))
         """What to report for the first frame."""
 
     def step(self, photo: LoadedPhoto) -> Detection:
@@ -71,10 +72,12 @@ class Follower:
 
     def _detect(self, photo: LoadedPhoto, window: Box, with_prior: bool) -> tuple[Look, Detection]:
         look = self._matcher.look(photo, window)
-        bank = self._matcher.make_bank(self._memory, True, self._recent, self._prior(window) if with_prior else None)
+        bank = self._matcher.make_bank(
+            self._memory, True, self._recent, self._mask_over(window) if with_prior else None
+        )
         return look, self._matcher.decode(look, bank)
 
-    def _prior(self, window: Box) -> Array:
+    def _mask_over(self, window: Box) -> Array:
         """The last mask, moved to where the object should be now."""
         x, y, width, height = self._mask.window
         across, down = (self._extent[:2] - self._centre).round().astype(int).tolist()
@@ -135,14 +138,3 @@ class Follower:
         x, y, width, height = (np.array(self._mask.window) * np.tile(scale, 2)).round().astype(int).tolist()
         self._mask = SoftMask(self._mask.pixels, (x, y, max(width, 1), max(height, 1)), size)
         self._velocity, self._size, self._lost_for = self._velocity * scale, size, min(self._lost_for, 1)
-
-
-def _within(mask: SoftMask, box: Box) -> SoftMask | None:
-    """The part of a mask that is in a box, if that fills the box about as an object would."""
-    inside = reproject(np.ones((1, 1), np.uint8), box, mask.window, mask.pixels.shape[::-1])
-    clipped = replace(mask, pixels=mask.pixels * inside)
-    regions = Regions(clipped)
-    if not len(regions):
-        return None
-    spans = regions.extent(np.ones(len(regions), bool))[2:] / box[2:]
-    return clipped if spans.prod() > 0.6 else None

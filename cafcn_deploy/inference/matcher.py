@@ -1,6 +1,6 @@
 """The matcher's raw steps: encode a window of a picture, label its cells, and decode it against a bank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -10,11 +10,13 @@ from cafcn_deploy.backends.base import Backend
 from cafcn_deploy.bundle.cells import QUARTERS, Memory, quarter_labels
 from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.inference.detection import Detection
-from cafcn_deploy.inference.windows import extent_of, window_around
+from cafcn_deploy.inference.windows import Regions, extent_of, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.inputs.photos import shrink
-from cafcn_deploy.soft_mask import SoftMask, slices
+from cafcn_deploy.soft_mask import SoftMask, reproject, slices
 from cafcn_deploy.types import Array, Box, Size
+
+_LEAST_SPAN = 0.6
 
 
 @dataclass(frozen=True)
@@ -51,11 +53,23 @@ class Matcher:
             cells[:, -QUARTERS:] = quarter_labels(mask, self.side // 16)
         return cells
 
-    def remember(self, photo: LoadedPhoto, mask: Array) -> Array:
+    def remember(self, photo: LoadedPhoto, mask: Array, boxed: bool = False) -> Array:
         """The labelled cells of a window around the object that the booleans mark."""
         marked = np.ascontiguousarray(mask).view(np.uint8)
-        window = window_around(extent_of(cv2.boundingRect(marked)), photo.size)
-        return self.cells(self.look(photo, window), shrink(marked[slices(window)] * np.uint8(255), self.side) / 255)
+        box: Box = tuple(cv2.boundingRect(marked))  # type: ignore[assignment]
+        look = self.look(photo, window_around(extent_of(box), photo.size))
+        cells = self.cells(look, shrink(marked[slices(look.window)] * np.uint8(255), self.side) / 255)
+        outline = self.outline(look, cells, box) if boxed else None
+        return self.cells(look, outline.pixels / 255) if outline else cells
+
+    def outline(self, look: Look, cells: Array, box: Box) -> SoftMask | None:
+        """The object in a box, if the mask spans the box as its object would. A box's corners are background."""
+        inside = reproject(np.ones((1, 1), np.uint8), box, look.window, (self.side // 2,) * 2)
+        found = self.decode(look, self.make_bank(Memory([cells]), following=True, prior=inside)).mask
+        clipped = replace(found, pixels=found.pixels * inside)
+        regions = Regions(clipped)
+        spans = regions.extent(np.ones(len(regions), bool))[2:] / box[2:] if len(regions) else np.zeros(2)
+        return clipped if spans.prod() > _LEAST_SPAN else None
 
     def make_bank(
         self, memory: Memory, following: bool = False, recent: Array | None = None, prior: Array | None = None

@@ -3,15 +3,19 @@
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from os import PathLike
+from typing import Any, TypeAlias
 
 import cv2
 import numpy as np
 
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.inference.detection import SEARCH_PRIOR, Detection, Detector
+from cafcn_deploy.inference.detection import MEMBER_PRIOR, SEARCH_PRIOR, Detection, Detector
+from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.model import Bank, Model
 from cafcn_deploy.inference.pool import WorkerPool
+from cafcn_deploy.inference.search import Search
 from cafcn_deploy.inputs.folders import spread
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.inputs.masks import read_mask, read_reference_mask
@@ -20,6 +24,9 @@ from cafcn_deploy.soft_mask import intersection, slices
 from cafcn_deploy.types import Array, Box, Photo, Picture
 
 _MARGIN = 0.15
+
+Mark: TypeAlias = Box | Photo | Array
+"""Which thing in a picture is meant: x, y, width and height, or a mask."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +85,7 @@ class FrameSearch:
     """A `FrameDetector` that searches each frame as a photo would be."""
 
     detector: Detector
-    needs_smoothing: bool = True
+    names: tuple[str | None, ...]
 
     def detect(
         self, photos: Sequence[LoadedPhoto], views: Sequence[int | None], in_order: AbstractContextManager[None]
@@ -87,21 +94,64 @@ class FrameSearch:
 
 
 def encode_references(
-    model: Model, objects: Mapping[str | None, Sequence[Reference]], capacity: int, pool: WorkerPool
+    model: Model,
+    matcher: Matcher | None,
+    objects: Mapping[str | None, Sequence[Reference]],
+    capacity: int,
+    pool: WorkerPool,
 ) -> References:
     """A reference that cannot be read is an error: without it, every result would change."""
     side = model.manifest.input_size
+    chosen = {name: [own[index] for index in spread(len(own), capacity)] for name, own in objects.items()}
 
     def summarise(reference: Reference) -> Array:
         return model.summaries(model.encode([cut_out(read_reference(reference, side), side)]))[0]
 
     def make_bank(summaries: Sequence[Array]) -> Bank:
-        distinct = {summary.tobytes(): summary for summary in summaries}  # a repeat is no further evidence
-        return model.make_bank(list(distinct.values()), SEARCH_PRIOR)
+        return model.make_bank(_distinct(summaries), SEARCH_PRIOR)
 
-    chosen = [[references[index] for index in spread(len(references), capacity)] for references in objects.values()]
-    banks = pool.map(make_bank, [pool.map(summarise, references) for references in chosen])
-    return References(tuple(objects), BankDetector(model, dict(zip(objects, banks, strict=True))), pool)
+    if matcher is None:
+        banks = pool.map(make_bank, [pool.map(summarise, own) for own in chosen.values()])
+        return References(tuple(objects), BankDetector(model, dict(zip(objects, banks, strict=True))), pool)
+    cells = {name: _distinct(_labelled_cells(model, matcher, own, pool)) for name, own in chosen.items()}
+    return References(tuple(objects), pool.submit(Search, matcher, cells).result(), pool)
+
+
+def _labelled_cells(model: Model, matcher: Matcher, references: Sequence[Reference], pool: WorkerPool) -> list[Array]:
+    """In a reference that marks nothing, the object is what it has in common with the others."""
+
+    def read(reference: Reference) -> tuple[LoadedPhoto, Array | None, Picture]:
+        marked = read_reference(reference, matcher.side)
+        cells = None if marked.mask is None else matcher.remember(marked.photo, marked.mask, marked.boxed)
+        picture = cut_out(marked, matcher.side)
+        marked.photo.release()
+        return marked.photo, cells, picture
+
+    photos, cells, pictures = zip(*pool.map(read, references), strict=True)
+    if all(one is not None for one in cells):
+        return list(cells)
+    encoded = pool.map(lambda picture: model.encode([picture]), pictures)
+    summaries = pool.map(lambda one: model.summaries(one)[0], encoded)
+    distinct = _distinct(summaries)
+    bank = pool.submit(model.make_bank, distinct, MEMBER_PRIOR).result()
+
+    def label(index: int) -> tuple[Array, bool]:
+        if cells[index] is not None:
+            return cells[index], True
+        member = next(slot for slot, one in enumerate(distinct) if np.array_equal(one, summaries[index]))
+        (found,) = model.decode(encoded[index], bank, [member])
+        mask = found.mask.full()
+        labelled = matcher.remember(photos[index], mask >= min(128, mask.max()))
+        photos[index].release()
+        return labelled, found.log_odds >= 0
+
+    labelled = pool.map(label, range(len(photos)))
+    return [one for one, belongs in labelled if belongs] or [one for one, _ in labelled]
+
+
+def _distinct(summaries: Sequence[Array]) -> list[Array]:
+    """A repeat is no further evidence. They are ordered by content, so that the files' order changes nothing."""
+    return [summary for _, summary in sorted({summary.tobytes(): summary for summary in summaries}.items())]
 
 
 def read_reference(reference: Reference, side: int) -> MarkedPhoto:
@@ -113,13 +163,30 @@ def read_reference(reference: Reference, side: int) -> MarkedPhoto:
     if reference.box is not None:
         return MarkedPhoto(photo, _box_mask(reference.box, photo, label), boxed=True)
     mask = read_reference_mask(reference.photo) if reference.mask is None else read_mask(reference.mask)
-    if mask is not None and mask.shape[::-1] != photo.size:
+    return MarkedPhoto(photo, None if mask is None else _checked(mask, photo, label))
+
+
+def is_box(mark: object) -> bool:
+    if isinstance(mark, np.ndarray):
+        return mark.ndim == 1
+    return isinstance(mark, list | tuple) and all(isinstance(value, Real) for value in mark)
+
+
+def read_mark(mark: Mark, frame: LoadedPhoto) -> MarkedPhoto:
+    given: Any = mark
+    if is_box(mark):
+        return MarkedPhoto(frame, _box_mask(given, frame, "the frame to follow from"), boxed=True)
+    return MarkedPhoto(frame, _checked(read_mask(given), frame, "the frame to follow from"))
+
+
+def _checked(mask: Array, photo: LoadedPhoto, label: str) -> Array:
+    if mask.shape[::-1] != photo.size:
         raise InputError(
             f"{label}: its mask is {mask.shape[1]}×{mask.shape[0]}, but it is {photo.size[0]}×{photo.size[1]}"
         )
-    if mask is not None and not mask.any():
+    if not mask.any():
         raise InputError(f"{label}: its mask marks nothing")
-    return MarkedPhoto(photo, mask)
+    return mask
 
 
 def cut_out(marked: MarkedPhoto, side: int) -> Picture:

@@ -27,8 +27,6 @@ _EMPTY_EVIDENCE = -4.0 - to_log_odds(MEMBER_PRIOR)
 class RollingBank:
     """A `FrameDetector`. It counts in steps, not seconds, so results do not depend on how fast the frames come."""
 
-    needs_smoothing = True
-
     def __init__(self, model: Model, capacity: int) -> None:
         self._model, self._capacity = model, capacity
         self._step = -1

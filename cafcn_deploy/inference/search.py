@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from cafcn_deploy.bundle.cells import IDENTITY, Memory
+from cafcn_deploy.bundle.cells import Memory
 from cafcn_deploy.inference.detection import Detection
 from cafcn_deploy.inference.matcher import Look, Matcher
 from cafcn_deploy.inference.windows import Regions, extent_of, tiles, union, window_around
@@ -32,12 +32,14 @@ class Target:
     bank: Any
 
 
-@dataclass(frozen=True)
 class Search:
     """A `Detector` on the matcher."""
 
-    matcher: Matcher
-    targets: Mapping[str | None, Target]
+    def __init__(self, matcher: Matcher, cells: Mapping[str | None, Sequence[Array]]) -> None:
+        """`cells` holds each object's references, as `Matcher.remember` gives them."""
+        memories = {name: Memory(own) for name, own in cells.items()}
+        self.matcher = matcher
+        self.targets = {name: Target(memory, matcher.make_bank(memory)) for name, memory in memories.items()}
 
     def detect(self, photos: Sequence[LoadedPhoto]) -> list[list[Detection]]:
         return [self._detect(photo) for photo in photos]

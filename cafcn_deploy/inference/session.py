@@ -10,11 +10,13 @@ from queue import Empty, SimpleQueue
 from typing import Generic, NamedTuple, TypeVar
 
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.inference.detection import Detection, FrameDetector
+from cafcn_deploy.inference.detection import Detection
+from cafcn_deploy.inference.followers import Followers
 from cafcn_deploy.inference.instance_ids import InstanceTracker
 from cafcn_deploy.inference.motion import cell_colours
 from cafcn_deploy.inference.pool import Turn, WorkerPool
 from cafcn_deploy.inference.presence import Postprocessor
+from cafcn_deploy.inference.references import Mark, read_mark
 from cafcn_deploy.inference.smoothing import Smoother
 from cafcn_deploy.inputs.frames import Frame, Step, make_step
 from cafcn_deploy.inputs.loaded import LoadedPhoto
@@ -48,10 +50,10 @@ class Session:
     """A stream that is pushed one frame at a time. `Predictor.session` makes one."""
 
     def __init__(
-        self, detector: FrameDetector, side: int, pool: WorkerPool, postprocessor: Postprocessor, smooth: bool
+        self, detector: Followers, side: int, pool: WorkerPool, postprocessor: Postprocessor, smooth: bool
     ) -> None:
         self._detector, self._side, self._pool, self._postprocessor = detector, side, pool, postprocessor
-        self._smooths = smooth and detector.needs_smoothing
+        self._smooths = smooth
         self._smoothers: dict[int | None, Smoother] = defaultdict(lambda: Smoother(postprocessor.min_score))
         self._new_ids: Iterator[int] = itertools.count(1)
         self._trackers: dict[tuple[int | None, str | None], InstanceTracker] = defaultdict(
@@ -68,6 +70,21 @@ class Session:
         """
         by_camera = self.submit(make_step(frame, next(self._numbers)), only_results).result()
         return [result for results in by_camera for result in results]
+
+    def follow(self, name: str | None, mark: Mark, frame: Photo | None = None, view: int | None = None) -> None:
+        """Follow the thing that a box or a mask marks in `frame`, or else in the next frame. Any thread may call it.
+
+        `view` is the source's position, if there are several.
+        """
+
+        def add() -> None:
+            start = mark if frame is None else read_mark(mark, LoadedPhoto.read(frame, self._side))
+            self._detector.add(name, start, view)
+
+        self._pool.submit(add).result()
+
+    def unfollow(self, name: str | None) -> None:
+        self._detector.remove(name)
 
     def start_ids_at(self, first: int) -> None:
         """Before the first frame: carry on after the ids of an earlier stream."""
@@ -130,6 +147,8 @@ class Session:
     def _smooth(
         self, photos: Sequence[LoadedPhoto], views: Sequence[int | None], raw: list[list[Detection]], turn: Turn
     ) -> list[list[Detection]]:
+        if all(detection.steady for own in raw for detection in own):
+            return raw
         cells = [cell_colours(photo.picture.pixels) for photo in photos]
         with turn:
             return [self._smoothers[view](own, colours) for view, own, colours in zip(views, raw, cells, strict=True)]

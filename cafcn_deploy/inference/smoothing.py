@@ -44,7 +44,7 @@ class Smoother:
         keep = _KEEP_MOVING if (change > MOTION).mean() > _MOVING_SHARE else _KEEP_STILL
         nearby = cv2.dilate(change, np.ones((3, 3), np.uint8))
         stillness = np.clip((MOTION - nearby) / (MOTION - NOISE), 0, 1).astype(np.float32)
-        return [self._smooth(detection, keep, keep * stillness) for detection in detections]
+        return [one if one.steady else self._smooth(one, keep, keep * stillness) for one in detections]
 
     def _smooth(self, detection: Detection, keep: float, weights: Array) -> Detection:
         mask, past = detection.mask, self._averages.get(detection.object)

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from cafcn_deploy.backends.base import pad_bank, reference_weights
-from cafcn_deploy.bundle import Bundle, matcher_manifest, check_replaceable, open_bundle
+from cafcn_deploy.bundle import Bundle, check_replaceable, matcher_manifest, open_bundle
 from cafcn_deploy.bundle.downloads import fetch
 from cafcn_deploy.bundle.manifest import MANIFEST, MATCHER, RANGES, RECIPE, WEIGHTS, Manifest
 from cafcn_deploy.engine.calibration import measure_ranges, run_graphs

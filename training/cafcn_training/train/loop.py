@@ -52,7 +52,7 @@ def train(
     minutes: float | None = None,
 ) -> Iterator[Progress]:
     """Train, or resume the run in that folder. Under torchrun, only the first process yields and writes."""
-    datasets = [open_dataset(root).samples for root in data]
+    datasets = [open_dataset(root, training=True).samples for root in data]
     samples = _joined(datasets)
     with _processes() as (device, rank), _claimed(run, rank):
         state = _starting_state(recipe, [sample for dataset in datasets for sample in dataset], run, init)
