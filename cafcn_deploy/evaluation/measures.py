@@ -143,12 +143,12 @@ def boundary_iou(found: Array, truth: Array) -> float:
     return iou(_rim(found, width, frame=0), _rim(truth, width, frame=0))
 
 
-def boundary_f(found: Array, truth: Array) -> float:
+def boundary_f(found: Array, truth: Array, tolerance: float = _TOLERANCE) -> float:
     """The harmonic mean of the shares of each outline that lie close to the other."""
     outlines = _rim(found, 1, frame=1), _rim(truth, 1, frame=1)
     if not (outlines[0].any() and outlines[1].any()):
         return float(np.array_equal(found, truth))
-    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * _share_of_diagonal(_TOLERANCE, truth) + 1,) * 2)
+    disc = cv2.getStructuringElement(cv2.MORPH_ELLIPSE, (2 * _share_of_diagonal(tolerance, truth) + 1,) * 2)
     precision, recall = (cv2.dilate(b.astype(np.uint8), disc)[a].mean() for a, b in (outlines, outlines[::-1]))
     return float(2 * precision * recall / (precision + recall + _EPSILON))
 
