@@ -133,7 +133,7 @@ class Predictor:
         other = FrameSearch(encoded.detector, encoded.names) if encoded else RollingBank(self._model, self.capacity)
         side = self.bundle.manifest.input_size
         session = Session(Followers(other, self._load_matcher), side, self._pool, self.postprocessor, smooth)
-        for name, mark in _named_marks([] if follow is None else follow, alone=encoded is None).items():
+        for name, mark in list_marks(follow, alone=encoded is None).items():
             session.follow(name, mark)
         return session
 
@@ -218,9 +218,11 @@ def list_objects(references: OneObject | Mapping[str, OneObject]) -> dict[str | 
     return objects
 
 
-def _named_marks(follow: Marks, alone: bool) -> dict[str | None, Mark]:
-    """One thing has no name, unless the stream has other objects too."""
+def list_marks(follow: Marks | None, alone: bool) -> dict[str | None, Mark]:
+    """What to follow, by name. One thing that is `alone`, with no references beside it, is under None."""
     given: Any = follow
+    if follow is None:
+        return {}
     if isinstance(follow, Mapping):
         if not all(isinstance(name, str) and name for name in follow):
             raise InputError("each name in follow must be some text")

@@ -27,6 +27,10 @@ def command(
     reference: Annotated[
         list[Path] | None, typer.Option(help="A photo or a folder of an object to find. Repeat it for several objects.")
     ] = None,
+    follow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="X,Y,W,H|MASK", help="Follow what this box or mask marks in the first frame. May repeat."),
+    ] = None,
     out: Annotated[Path, typer.Option(help="Where results go. Earlier ones move to its earlier/.")] = Path("cafcn-out"),
     save: Annotated[
         str | None, typer.Option(help=f"Any of {', '.join(SINKS)}, or none. [default: mask; none for streams]")
@@ -64,6 +68,7 @@ def command(
     previews = preview or preview_host is not None or preview_port is not None
     for option, given, fits, needed in [
         ("--camera-size", camera_size is not None, camera, "--camera"),
+        ("--follow", bool(follow), streams, "--video or --camera"),
         ("--fps", fps is not None, streams, "--video or --camera"),
         ("--no-smooth", no_smooth, streams, "--video or --camera"),
         ("--preview", previews, streams, "--video or --camera"),
@@ -74,6 +79,7 @@ def command(
     require_positive("--settle", settle)
     output = Output(out, save or None, overwrite, rotate_mb, keep_rotated)
     size = None if camera_size is None else _parse_size(camera_size)
+    marks = [_parse_mark(text) for text in follow or []]
 
     from cafcn_deploy.cli import run_jobs
     from cafcn_deploy.jobs.targets import named_by_path
@@ -101,6 +107,7 @@ def command(
             video or [],
             output,
             references,
+            follow=marks,
             cameras=camera or [],
             camera_size=size,
             fps=fps,
@@ -118,6 +125,18 @@ def command(
 
     photos = PhotoJob(group or groups or "", output, references, subfolders=groups is not None, resume=resume)
     raise typer.Exit(run_jobs.run_photos(photos, open_predictor(), report))
+
+
+def _parse_mark(text: str) -> tuple[int, int, int, int] | Path:
+    number = r"\s*(-?[0-9]{1,7}(?:\.[0-9]*)?)\s*"
+    if box := re.fullmatch(",".join([number] * 4), text):
+        x, y, width, height = (round(float(value)) for value in box.groups())
+        if width < 1 or height < 1:
+            raise InputError(f"--follow {text}: the width and the height must be at least 1 pixel")
+        return x, y, width, height
+    if not Path(text).is_file():
+        raise InputError(f"--follow takes X,Y,WIDTH,HEIGHT in pixels, or a mask file; {text} is neither")
+    return Path(text)
 
 
 def _parse_size(text: str) -> tuple[int, int]:

@@ -9,7 +9,7 @@ from cafcn_deploy.cli.terminal import needs_extra, progress, say
 
 
 def command(
-    recipe: Annotated[str, typer.Argument(help="edge, large, cafcn, icnet, or a TOML file.")],
+    recipe: Annotated[str, typer.Argument(help="edge, matcher, large, cafcn, icnet, or a TOML file.")],
     data: Annotated[list[Path], typer.Option(metavar="DATASET...", help="One or more labelled datasets.")],
     out: Annotated[Path, typer.Option(help="The run's folder. If it holds this run already, training resumes.")],
     more_data: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
@@ -23,13 +23,19 @@ def command(
         from cafcn_training.train.loop import has_gpu, train
 
     chosen = read_recipe(recipe, fine_tune=init is not None, on_cpu=not has_gpu())
-    pictures = chosen.batches.groups * chosen.batches.group_size
-    say(f"{chosen.name}: {chosen.steps} steps of {pictures} pictures on the {'GPU' if has_gpu() else 'CPU'}.")
+    length = f"for {minutes:g} minutes" if minutes is not None else f"to step {min(chosen.steps, max_steps or chosen.steps)}"
+    say(f"Training {out.resolve().name} {length}, on the {'GPU' if has_gpu() else 'CPU'}.")
+    steps = []
     with progress(1) as show:
         show(0, "reading the photos")
         for state in train(chosen, [*data, *(more_data or ())], out, init, max_steps, minutes):
+            if not state.figures:
+                show(state.done, "labelling boxes with SAM 2.1")
+                continue
+            steps.append(state.step)
             line = f"step {state.step}: " + ", ".join(f"{name} {value}" for name, value in state.figures.items())
             show(state.done, line)
             if len(state.figures) > 1:
                 say(line)
-    say(f"The run is in {out}. Next: cafcn-deploy export {out} --out BUNDLE")
+    done = f"Trained to step {steps[-1]}." if steps else "No steps were left to take, so nothing changed."
+    say(f"{done} The run is in {out}. Next: cafcn-deploy export {out} --out BUNDLE")

@@ -4,14 +4,17 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.detection import Detection, FrameDetector
 from cafcn_deploy.inference.following import Follower
 from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.pool import Turn
-from cafcn_deploy.inference.references import FrameSearch, Mark, MarkedPhoto, read_mark
+from cafcn_deploy.inference.references import FrameSearch, Mark, MarkedPhoto, is_box, read_mark
 from cafcn_deploy.inputs.loaded import LoadedPhoto
+from cafcn_deploy.inputs.masks import read_mask
+from cafcn_deploy.types import Photo
 
 
 @dataclass
@@ -19,7 +22,7 @@ class _Followed:
     view: int | None
     start: Follower | Mark
     """A mark becomes a follower at the next frame."""
-    turn: Turn | None = field(default=None)
+    turn: Turn | None = None
 
 
 class Followers:
@@ -38,6 +41,8 @@ class Followers:
         if isinstance(self._other, FrameSearch) and name in self._other.names:
             raise InputError(f"a followed object and a reference cannot both be called {name}")
         matcher = self._matcher()
+        if not isinstance(start, MarkedPhoto) and not is_box(start):
+            start = read_mask(cast("Photo", start))  # now, so that a bad file is refused before any frame
         followed = _Followed(view, Follower(matcher, start) if isinstance(start, MarkedPhoto) else start)
         with self._lock:
             self._followed[name] = followed

@@ -21,7 +21,7 @@ from cafcn_deploy.jobs.groups import OnRecord
 from cafcn_deploy.jobs.options import Output, Summary, require_positive
 from cafcn_deploy.jobs.targets import Targets
 from cafcn_deploy.outputs.lines import Record
-from cafcn_deploy.predictor import Objects, Predictor
+from cafcn_deploy.predictor import Marks, Objects, Predictor
 from cafcn_deploy.results import FrameResult
 from cafcn_deploy.types import Size
 
@@ -53,6 +53,7 @@ class StreamJob:
         output: Output | None = None,
         references: Objects | None = None,
         *,
+        follow: Marks | None = None,
         cameras: Sequence[str | int] | str | int = (),
         camera_size: Size | None = None,
         fps: float | None = None,
@@ -67,7 +68,9 @@ class StreamJob:
         if not sources:
             raise InputError("give at least one video or camera")
         self._output, self._smooth, self._count = output, smooth, len(sources)
-        self.targets, self.feed = Targets(references), Feed(sources, paced)
+        self.targets, self.feed = Targets(references, follow), Feed(sources, paced)
+        if self.targets.marks and len(sources) > 1:
+            raise InputError("--follow marks the first frame of one source, but there are several")
         self.meter: Meter | None = None
         """The frame rate, the latency and the faults, once the sources are open."""
 
@@ -88,6 +91,8 @@ class StreamJob:
         if not self.targets and self._count > predictor.capacity:
             raise InputError(f"{self._count} sources do not fit in a bank of {predictor.capacity}")
         session = predictor.session(self.targets.encode(predictor), smooth=self._smooth)
+        for name, mark in self.targets.marks.items():
+            session.follow(name, mark)
         summary = Summary()
         with ExitStack() as stack:
             feed = stack.enter_context(self.feed)

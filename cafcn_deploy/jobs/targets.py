@@ -8,25 +8,29 @@ from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.references import Reference, References
 from cafcn_deploy.inputs.folders import FOCUS_SUFFIX, list_files
 from cafcn_deploy.jobs.digests import digest, value_digest
-from cafcn_deploy.predictor import Objects, Predictor, list_objects
+from cafcn_deploy.predictor import Marks, Objects, Predictor, list_marks, list_objects
 
 UNNAMED = "object"
 
 
 class Targets:
-    """A job's references, listed but not yet read. It is false if there are none."""
+    """A job's references and what it follows, listed but not yet read. It is false if there is neither."""
 
-    def __init__(self, references: Objects | None) -> None:
+    def __init__(self, references: Objects | None, follow: Marks | None = None) -> None:
         self._encoded = references if isinstance(references, References) else None
         self.objects: dict[str | None, list[Reference]] = {}
         if references is not None and not isinstance(references, References):
             self.objects = list_objects(references)
         lone = name_after(Path(references)) if isinstance(references, str | os.PathLike) else UNNAMED
         self.names = [name or lone for name in (self._encoded.names if self._encoded else self.objects)]
+        self.marks = list_marks(follow, alone=not self.names)
+        if self.marks and None in self.objects:  # its lines must be told from the followed things'
+            self.objects = {lone: self.objects[None]}
+        self.names += [name or "1" for name in self.marks]
         if len(self.names) > 1:
             check_names(self.names)
         photos = [one.photo for own in self.objects.values() for one in own]
-        masks = [one.mask for own in self.objects.values() for one in own]
+        masks = [one.mask for own in self.objects.values() for one in own] + list(self.marks.values())
         self.files = [Path(value) for value in photos + masks if isinstance(value, str | os.PathLike)]
         self.files += _focus_files(self.files)
 
@@ -36,7 +40,7 @@ class Targets:
     @property
     def digest(self) -> str:
         values = [(one.photo, one.mask, one.box) for own in self.objects.values() for one in own]
-        parts = [self._encoded, *self.files, *(value for triple in values for value in triple)]
+        parts = [self._encoded, *self.files, *self.marks.values(), *(value for triple in values for value in triple)]
         return digest(self.names, [len(own) for own in self.objects.values()], [value_digest(part) for part in parts])
 
     def encode(self, predictor: Predictor) -> References | None:
