@@ -59,7 +59,7 @@ class Bundle:
 
 def matcher_manifest(manifest: Manifest) -> MatcherManifest:
     changes = {"name": f"{manifest.name}'s matcher", "includes_self": True, "judges_presence": True}
-    return MatcherManifest(**msgspec.structs.asdict(manifest) | changes)
+    return msgspec.convert(msgspec.to_builtins(manifest) | changes, MatcherManifest)
 
 
 def open_bundle(model: str | Path) -> Bundle:

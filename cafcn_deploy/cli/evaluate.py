@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -13,7 +13,9 @@ from cafcn_deploy.errors import InputError, OutputError
 from cafcn_deploy.files import write_report
 
 if TYPE_CHECKING:
+    from cafcn_deploy.datasets.videos import LabelledVideo
     from cafcn_deploy.evaluation.scores import Scored
+    from cafcn_deploy.predictor import Predictor
 
 
 def command(
@@ -46,6 +48,7 @@ def command(
     from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, MANIFEST
     from cafcn_deploy.datasets import open_dataset, without_boxes
+    from cafcn_deploy.datasets.videos import open_videos
     from cafcn_deploy.predictor import Predictor
 
     folders, models = predictions or [], model or ([] if predictions else ["edge"])
@@ -53,27 +56,38 @@ def command(
         raise InputError("--protocol paper sets the number of references itself; leave out --references")
     if not models and (refine or references is not None):
         raise InputError("--refine and --references change how a model predicts, so they need --model")
+    inputs = []
+    for bundle in map(open_bundle, models):
+        inputs += [bundle.folder / name for name in (MANIFEST, *bundle.manifest.files)]
+        inputs += bundle.folder.glob(f"{ENGINE_FOLDER}/**/*")
+
+    def open_predictor(name: str) -> Predictor:
+        return Predictor(name, backend=backend, precision=precision, refine=refine)
+
+    if videos := open_videos(data):
+        if folders or plots or references is not None or protocol == "paper":
+            raise InputError(f"{data}: videos take none of --predictions, --plots, --references and --protocol")
+        _prepare_outputs([json_file] if json_file else [], inputs + [path for one in videos for path in one.files])
+        _print({name: _follow(videos, open_predictor(name)) for name in models}, per_group, json_file)
+        return
     dataset = without_boxes(open_dataset(data))
     sittings = plan(dataset, protocol == "paper", references)
     samples = [sample for sitting in sittings for sample in sitting.scored]
-    inputs = [path for sample in dataset.samples for path in (sample.photo, sample.mask_file) if path]
+    inputs += [path for sample in dataset.samples for path in (sample.photo, sample.mask_file) if path]
     inputs += dataset.references.glob("*/*") if dataset.references else []
     inputs += [path for folder in folders for path in require_predictions(samples, folder)]
-    for bundle in map(open_bundle, models):
-        inputs += [bundle.folder / name for name in (MANIFEST, *bundle.manifest.files)]
-        inputs += bundle.folder.glob(f"{ENGINE_FOLDER}/*")
     plot_files = [plots / name for name in PLOTS] if plots else []
     _prepare_outputs([*plot_files, *([json_file] if json_file else [])], inputs)
 
     results = {}
     for name in models:
-        with Predictor(name, backend=backend, precision=precision, refine=refine) as predictor:
+        with open_predictor(name) as predictor:
             results[name] = _collect(score_model(sittings, predictor), len(samples))
     for folder in folders:
         results[f"{folder}/" if str(folder) in models else str(folder)] = _collect(
             score_folder(samples, folder), len(samples)
         )
-    _report(results, per_group, json_file)
+    _print({name: _summary(scored) for name, scored in results.items()}, per_group, json_file)
     for path in plot_files:
         write_report(path, draw(path.name, {printable(name): mean_curves(one) for name, one in results.items()}))
 
@@ -99,24 +113,36 @@ def _collect(scores: Iterator["Scored"], total: int) -> list["Scored"]:
     return scored
 
 
-def _report(results: dict[str, list["Scored"]], per_group: bool, json_file: Path | None) -> None:
+def _summary(scored: list["Scored"]) -> dict[str, Any]:
     from cafcn_deploy.evaluation.scores import summarise, summarise_groups
 
-    overall = {name: summarise(scored) for name, scored in results.items()}
-    groups = {name: summarise_groups(scored) for name, scored in results.items()}
-    first = next(iter(results))
+    return {**summarise(scored), "photos": len(scored), "groups": summarise_groups(scored)}
+
+
+def _follow(videos: Sequence["LabelledVideo"], predictor: "Predictor") -> dict[str, Any]:
+    from cafcn_deploy.evaluation.following import score_video, summarise_tracks
+
+    tracks = []
+    with predictor, progress(len(videos)) as show:
+        for done, video in enumerate(videos):
+            show(done, video.name)
+            tracks += score_video(video, predictor)
+    groups = {track.name: summarise_tracks([track]) for track in tracks}
+    return {**summarise_tracks(tracks), "videos": len(videos), "groups": groups}
+
+
+def _print(records: dict[str, dict[str, Any]], per_group: bool, json_file: Path | None) -> None:
+    first = next(iter(records.values()))
+    measures = [key for key, value in first.items() if isinstance(value, float)]
     if per_group:
-        shown = [name for name in ("s_measure", "max_f", "mae", "iou", "swap_iou") if name in overall[first]]
+        shown = [key for key in ("s_measure", "max_f", "mae", "iou", "swap_iou", "f", "found", "gone") if key in first]
         rows = [
-            [group, name, *(f"{own[group][key]:.4f}" if key in own[group] else "" for key in shown)]
-            for group in groups[first]
-            for name, own in groups.items()
+            [group, name, *(f"{own['groups'][group][key]:.4f}" if key in own["groups"][group] else "" for key in shown)]
+            for group in first["groups"]
+            for name, own in records.items()
         ]
         print_table(["group", "model", *shown], rows)
-    print_table(
-        ["measure", *results], [[key, *(f"{own[key]:.4f}" for own in overall.values())] for key in overall[first]]
-    )
+    print_table(["measure", *records], [[key, *(f"{own[key]:.4f}" for own in records.values())] for key in measures])
     if json_file:
-        records = {name: {**overall[name], "photos": len(results[name]), "groups": groups[name]} for name in results}
-        document = records[first] | ({"compared": records} if len(records) > 1 else {})
+        document = first | ({"compared": records} if len(records) > 1 else {})
         write_report(json_file, json.dumps(document, indent=2).encode())

@@ -23,7 +23,9 @@ def command(
         from cafcn_training.train.loop import has_gpu, train
 
     chosen = read_recipe(recipe, fine_tune=init is not None, on_cpu=not has_gpu())
-    length = f"for {minutes:g} minutes" if minutes is not None else f"to step {min(chosen.steps, max_steps or chosen.steps)}"
+    length = (
+        f"for {minutes:g} minutes" if minutes is not None else f"to step {min(chosen.steps, max_steps or chosen.steps)}"
+    )
     say(f"Training {out.resolve().name} {length}, on the {'GPU' if has_gpu() else 'CPU'}.")
     steps = []
     with progress(1) as show:

@@ -11,7 +11,8 @@ import numpy as np
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inputs.folders import list_photos, list_subfolders
 from cafcn_deploy.inputs.masks import read_mask
-from cafcn_deploy.inputs.photos import open_image, read_full
+from cafcn_deploy.inputs.photos import read_full
+from cafcn_deploy.inputs.decoders import open_image
 from cafcn_deploy.types import Array, Box, Pixels
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi", ".webm")
@@ -32,6 +33,11 @@ class LabelledVideo:
     """Gives 0 for the background, and another number for each object."""
     skips_last: bool = False
     """DAVIS leaves out the last frame, as well as the first."""
+
+    @property
+    def files(self) -> list[Path]:
+        own = list_photos(self.source) if self.source.is_dir() else [self.source, self.source.with_suffix(".csv")]
+        return own + self.masks
 
     def frames(self) -> Iterator[Pixels]:
         from cafcn_deploy.inputs.video import read_frames

@@ -61,7 +61,7 @@ class Regions:
         """1 on the mask's grid within the regions that the booleans choose."""
         table = np.zeros(len(self) + 1, np.uint8)
         table[1 + self._order[chosen]] = 1
-        return table[self._labels]
+        return np.take(table, np.asarray(self._labels, np.int32))
 
     def extent(self, chosen: Array) -> Array:
         boxes = self.boxes[chosen]

@@ -83,7 +83,7 @@ class Labeller:
         corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
         image = Normalise()(torch.from_numpy(shrink(pixels, _SIDE))[None]).to(self.device)
         embeddings = self._sam.get_image_embeddings(image)
-        prompts = torch.from_numpy(corners * _SIDE / np.float32([width, height] * 2)).to(self.device)
+        prompts = torch.from_numpy(corners * _SIDE / np.array([width, height] * 2, np.float32)).to(self.device)
         logits, qualities = [], []
         for chunk in prompts.split(_BOXES_AT_ONCE):
             output = self._sam(image_embeddings=embeddings, input_boxes=chunk[None], multimask_output=False)

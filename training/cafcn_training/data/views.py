@@ -33,7 +33,7 @@ class Pose:
 class View:
     def __init__(self, rng: np.random.Generator, side: int) -> None:
         self.rng, self.side = rng, side
-        self.pixels = np.zeros((side, side, 3), np.uint8)
+        self.pixels: Array = np.zeros((side, side, 3), np.uint8)
         self.mask = np.zeros((side, side), np.float32)
         """The object that is sought."""
 
@@ -53,7 +53,7 @@ class View:
             return
         region = np.s_[low[1] : high[1], low[0] : high[0]]
         places, shrink = self._places(cutout, pose, region)
-        cover = _sample(cutout.mask, places, shrink, cv2.BORDER_CONSTANT).astype(np.float32) / 255
+        cover: Array = _sample(cutout.mask, places, shrink, cv2.BORDER_CONSTANT).astype(np.float32) / 255
         cover = cv2.GaussianBlur(cover, (0, 0), self.rng.uniform(0.4, 1.1))
         colours = cv2.convertScaleAbs(
             _sample(cutout.pixels, places, shrink, cv2.BORDER_REPLICATE), alpha=np.exp(self.rng.normal(0, 0.12))
@@ -95,7 +95,7 @@ class View:
             np.float32(a) * columns + (np.float32(b) * rows + np.float32(c))[:, None]
             for (a, b), c in zip(linear, offset, strict=True)
         ]
-        places = cv2.merge(planes)
+        places: Array = cv2.merge(planes)
         if pose.bend:
             points = int(np.clip(_BEND_POINTS * len(rows) / (pose.size.max() * self.side * 1.5), 4, 12))
             bends = (self.rng.normal(0, pose.bend, (points, points, 2)) * cutout.box[2:]).astype(np.float32)

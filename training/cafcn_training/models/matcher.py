@@ -5,7 +5,7 @@ at zero. Like that head, it hands its decoder similarities and never the referen
 """
 
 import copy
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -44,7 +44,7 @@ class Matcher(nn.Module):
         super().__init__()
         fine, middle, context = channels
         wide, medium, _ = widths
-        self.inherited = _inherited(head)
+        self.inherited: Any = _inherited(head)
         self.detail_from_fine = nn.Conv2d(fine, medium, 2, stride=2)
         self.detail_from_middle = nn.Conv2d(middle, medium, 1)
         self.detail_from_context = nn.Conv2d(context, medium, 1)

@@ -47,10 +47,14 @@ class EpisodeLessons:
         return [make_episode(rng, objects, self.network.input_size, following) for following in kinds]
 
     def calibration_pictures(self) -> Tensor:
-        """Groups of eight views, each a reference and then frames of its object."""
-        rng = np.random.default_rng(0)
-        episodes = [make_episode(rng, self.training, self.network.input_size, bool(n % 2)) for n in range(8)]
-        return torch.from_numpy(np.stack([np.stack((one.references + 2 * one.frames)[:8]) for one in episodes]))
+        """Groups of eight: the views of an episode, or whole photos, which the group's head is calibrated on too."""
+        rng, objects, side = np.random.default_rng(0), self.training, self.network.input_size
+        episodes = [make_episode(rng, objects, side, following) for following in (True, False) * 2]
+        groups = [(one.references + 2 * one.frames)[:8] for one in episodes]
+        for anchor in objects.draw(rng, 4).tolist():
+            members = np.resize([anchor, *objects.mates(rng, anchor, 6), *objects.draw(rng)], 8)
+            groups.append([shrink(read_photo(objects.entries[index].sample.photo), side) for index in members])
+        return torch.from_numpy(np.array(groups))
 
     def loss(self, rng: np.random.Generator) -> Tensor:
         return play(self.network, self.episodes(rng, self.training), rng).loss
