@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from cafcn_deploy.cli import options
-from cafcn_deploy.cli.terminal import needs_extra, print_table, printable, progress
+from cafcn_deploy.cli.terminal import needs_extra, print_table, printable, progress, say
 from cafcn_deploy.errors import InputError, OutputError
 from cafcn_deploy.files import write_report
 
@@ -56,19 +56,23 @@ def command(
         raise InputError("--protocol paper sets the number of references itself; leave out --references")
     if not models and (refine or references is not None):
         raise InputError("--refine and --references change how a model predicts, so they need --model")
-    inputs = []
+    inputs: list[Path] = []
+    engines: dict[str, str] = {}
     for bundle in map(open_bundle, models):
         inputs += [bundle.folder / name for name in (MANIFEST, *bundle.manifest.files)]
         inputs += bundle.folder.glob(f"{ENGINE_FOLDER}/**/*")
 
     def open_predictor(name: str) -> Predictor:
-        return Predictor(name, backend=backend, precision=precision, refine=refine)
+        predictor = Predictor(name, backend=backend, precision=precision, refine=refine)
+        engines[name] = str(predictor.engine.record.variant)
+        say(f"Scoring {name} with {engines[name]}.")
+        return predictor
 
     if videos := open_videos(data):
         if folders or plots or references is not None or protocol == "paper":
             raise InputError(f"{data}: videos take none of --predictions, --plots, --references and --protocol")
         _prepare_outputs([json_file] if json_file else [], inputs + [path for one in videos for path in one.files])
-        _print({name: _follow(videos, open_predictor(name)) for name in models}, per_group, json_file)
+        _print({name: _follow(videos, open_predictor(name)) for name in models}, engines, per_group, json_file)
         return
     dataset = without_boxes(open_dataset(data))
     sittings = plan(dataset, protocol == "paper", references)
@@ -87,7 +91,7 @@ def command(
         results[f"{folder}/" if str(folder) in models else str(folder)] = _collect(
             score_folder(samples, folder), len(samples)
         )
-    _print({name: _summary(scored) for name, scored in results.items()}, per_group, json_file)
+    _print({name: _summary(scored) for name, scored in results.items()}, engines, per_group, json_file)
     for path in plot_files:
         write_report(path, draw(path.name, {printable(name): mean_curves(one) for name, one in results.items()}))
 
@@ -131,7 +135,11 @@ def _follow(videos: Sequence["LabelledVideo"], predictor: "Predictor") -> dict[s
     return {**summarise_tracks(tracks), "videos": len(videos), "groups": groups}
 
 
-def _print(records: dict[str, dict[str, Any]], per_group: bool, json_file: Path | None) -> None:
+def _print(
+    records: dict[str, dict[str, Any]], engines: dict[str, str], per_group: bool, json_file: Path | None
+) -> None:
+    for name, engine in engines.items():
+        records[name]["engine"] = engine
     first = next(iter(records.values()))
     measures = [key for key, value in first.items() if isinstance(value, float)]
     if per_group:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.inputs.decoders import open_image
 from cafcn_deploy.inputs.folders import list_photos, list_subfolders
 from cafcn_deploy.inputs.masks import read_mask
 from cafcn_deploy.inputs.photos import read_full
-from cafcn_deploy.inputs.decoders import open_image
 from cafcn_deploy.types import Array, Box, Pixels
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".mov", ".avi", ".webm")
