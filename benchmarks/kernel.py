@@ -46,6 +46,8 @@ def cases() -> list[Case]:
         for r in (1, 8, 64):
             found += [Case("paper", Problem(49, r, 49, 32, 256, half), (b, 1, 1, 1, b)) for b in (1, 8)]
         found += [Case("second", Problem(784, 1, 49, 32, 256, half), (1, b, b, 1, 1)) for b in (1, 8)]
+        found += [Case("match", Problem(256, 1, 256, 192, 8, half), (1, 1, 1, 1, 1))]
+        found += [Case("match-fine", Problem(1024, 1, 384, 32, 8, half), (1, 1, 1, 1, 1))]
     return found
 
 

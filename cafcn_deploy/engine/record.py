@@ -109,7 +109,8 @@ def fingerprint(variant: Variant) -> str:
 
 
 def checksums(folder: Path) -> dict[str, int]:
-    return {path.name: zlib.crc32(path.read_bytes()) for path in folder.iterdir() if path.name != RECORD}
+    files = [path for path in folder.iterdir() if path.name != RECORD and not path.is_dir()]
+    return {path.name: zlib.crc32(path.read_bytes()) for path in files}
 
 
 @cache

@@ -104,8 +104,8 @@ constexpr int PER_WORD = 4 / sizeof(Element);
 constexpr int DEPTH = 4 * PER_WORD;
 constexpr int DEPTH_STEPS = ceil_div(D, 4 * DEPTH);
 
-// Scores are held for one chunk of keys at a time, in tiles of eight.
-constexpr int TILES = smaller(ceil_div(M, 8), 8);
+// Scores are held for one chunk of keys at a time, in tiles of eight. Deep keys leave registers for fewer.
+constexpr int TILES = M <= 64 ? ceil_div(M, 8) : DEPTH_STEPS <= 4 ? 8 : DEPTH_STEPS <= 8 ? 4 : 2;
 constexpr int CHUNKS = ceil_div(M, 8 * TILES);
 
 // A lane reads WIDTH adjacent channels of V and feeds one to each of WIDTH products. It then ends up
@@ -117,7 +117,7 @@ constexpr int GROUPS = TILE_CHANNELS / (8 * WIDTH);
 // Operands are requested as early as the registers allow: K and then V at the start, and more of V
 // once the scores have freed K's registers.
 constexpr int SPARE = (THREADS > 256 ? 128 : 255) - 36 - 8 * DEPTH_STEPS - 6 * TILES -
-                      (R > SHARERS || CHUNKS > 1 ? TILE_CHANNELS / 2 : 0);
+                      ((R > SHARERS) + (CHUNKS > 1)) * (TILE_CHANNELS / 2);
 constexpr int STEP_REGISTERS = 4 * TILES, GROUP_REGISTERS = 2 * TILES * WIDTH / PER_WORD;
 constexpr int EARLY_STEPS = SPARE > 0 ? smaller(DEPTH_STEPS, SPARE / STEP_REGISTERS) : 0;
 constexpr int EARLY_GROUPS =
@@ -301,7 +301,12 @@ struct Chunk {
 #pragma unroll
     for (int step = 0; step < DEPTH_STEPS; ++step) {
       if (step >= EARLY_STEPS) load_keys(step);
-      const Words<4>&top = queries[step][0], &bottom = queries[step][1];
+      Words<4> top = queries[step][0], bottom = queries[step][1];
+      if constexpr (!IS_HALF && CHUNKS > 1 && DEPTH_STEPS > 8) {
+        // The compiler would keep both TF32 parts of every query from chunk to chunk, and run out of registers.
+#pragma unroll
+        for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(top.at[i]), "+r"(bottom.at[i]));
+      }
 #pragma unroll
       for (int i = 0; i < 4; i += 2)
 #pragma unroll
@@ -327,8 +332,8 @@ struct Softmax {
 
   DEVICE float exponential(float logit) const { return fast_exp2((logit - peak) * LOG2_E); }
 
-  // Takes in a chunk, and leaves its exponentials in place of its scores.
-  DEVICE void absorb(Scores& scores, int row) {
+  // Takes in a chunk, and leaves its exponentials in place of its scores. Returns what earlier sums shrink by.
+  DEVICE float absorb(Scores& scores, int row) {
     const float previous = peak;
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile)
@@ -345,7 +350,9 @@ struct Softmax {
     }
     sum += from_lane(sum, 1);
     sum += from_lane(sum, 2);
-    total = CHUNKS > 1 ? total * exponential(previous) + sum : sum;
+    const float decay = CHUNKS > 1 ? exponential(previous) : 0.f;
+    total = CHUNKS > 1 ? total * decay + sum : sum;
+    return decay;
   }
 
   // The peak adds 1 to the total, unless every key is masked and there is nothing to scale.
@@ -386,42 +393,45 @@ template <class Share>
 DEVICE void attend(Sums (&sums)[GROUPS], const Queries& queries, const Reference& reference, Share share) {
   Softmax softmax[2];
   Scores scores;
-  // Long rows are scored twice. Their totals are then known in time, and all references share the sums.
-  if constexpr (CHUNKS > 1) {
-#pragma unroll 1
-    for (int index = 0; index < CHUNKS; ++index) {
-      Chunk(reference, index).score(scores, queries);
-      softmax[0].absorb(scores, 0);
-      softmax[1].absorb(scores, 1);
-    }
-  }
+  // A long row's total is known only at its end, so it has sums of its own until then (the online softmax).
+  Sums partial[GROUPS] = {};
+  float own_share;
 #pragma unroll 1
   for (int index = 0; index < CHUNKS; ++index) {
     Chunk chunk(reference, index);
 #pragma unroll
     for (int group = 0; group < EARLY_GROUPS; ++group) chunk.load_values(group);
     issue_loads();
-    const float own_share = share();
+    if constexpr (CHUNKS == 1) own_share = share();
     chunk.score(scores, queries);
 #pragma unroll
     for (int group = EARLY_GROUPS; group < MIDWAY_GROUPS; ++group) chunk.load_values(group);
     if constexpr (MIDWAY_GROUPS > EARLY_GROUPS) issue_loads();
-    if constexpr (CHUNKS == 1) {
-      softmax[0].absorb(scores, 0);
-      softmax[1].absorb(scores, 1);
-    }
+    const float decay[] = {softmax[0].absorb(scores, 0), softmax[1].absorb(scores, 1)};
 #pragma unroll
     for (int tile = 0; tile < TILES; ++tile)
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        float& p = scores[tile][i];
-        p = (CHUNKS > 1 ? softmax[i / 2].exponential(p) : p) * softmax[i / 2].scale(own_share);
-      }
+      for (int i = 0; i < 4; ++i) scores[tile][i] *= CHUNKS > 1 ? GAIN : softmax[i / 2].scale(own_share);
 #pragma unroll
     for (int group = 0; group < GROUPS; ++group) {
       if (group >= MIDWAY_GROUPS) chunk.load_values(group);
-      accumulate(sums[group], scores, chunk.values[group]);
+      if constexpr (CHUNKS > 1) {
+#pragma unroll
+        for (int i = 0; i < 4 * WIDTH; ++i) partial[group][i / 4][i % 4] *= decay[i % 4 / 2];
+        accumulate(partial[group], scores, chunk.values[group]);
+      } else {
+        accumulate(sums[group], scores, chunk.values[group]);
+      }
     }
+  }
+  if constexpr (CHUNKS > 1) {
+    own_share = share() / GAIN;
+    const float scale[] = {softmax[0].scale(own_share), softmax[1].scale(own_share)};
+#pragma unroll
+    for (int group = 0; group < GROUPS; ++group)
+#pragma unroll
+      for (int i = 0; i < 4 * WIDTH; ++i)
+        sums[group][i / 4][i % 4] += partial[group][i / 4][i % 4] * scale[i % 4 / 2];
   }
 }
 

@@ -52,6 +52,8 @@ def emulate(folder, problem, tile, inputs):
         pytest.param(Problem(3, 3, 11, 5, 21, False), Tile(32, 1, 2), (2, 1, 1, 1, 2), ASAN, id="odd-fp32"),
         pytest.param(Problem(1, 2, 130, 8, 8, True), Tile(32), (1, 1, 1, 1, 1), ASAN, id="long-fp16"),
         pytest.param(Problem(2, 1, 90, 12, 12, False), Tile(16), (1, 1, 1, 1, 1), ASAN, id="long-fp32"),
+        pytest.param(Problem(17, 1, 256, 192, 8, True), Tile(16, 2), (2, 1, 1, 1, 2), ASAN, id="match"),
+        pytest.param(Problem(16, 1, 401, 32, 8, False), Tile(32), (1, 1, 1, 1, 1), ASAN, id="match-fine"),
         pytest.param(Problem(20, 35, 3, 8, 24, True), Tile(32, 2, 2), (1, 1, 1, 1, 1), TSAN, id="race-fp16"),
         pytest.param(Problem(5, 3, 8, 16, 16, False), Tile(16, 1, 3), (1, 2, 2, 2, 2), TSAN, id="race-fp32"),
         pytest.param(Problem(9, 1, 11, 8, 136, True), Tile(128, wide=True), (1,) * 5, ASAN, id="wide-fp16"),
