@@ -5,6 +5,7 @@
 # Usage: benchmarks/jetson_emulation.sh FOLDER [BUILD-ENGINE OPTIONS]
 # It needs qemu-aarch64, micromamba, and Python 3.11 or later with `packaging`. Downloads stay in FOLDER for next time.
 set -euo pipefail
+ulimit -c 0  # ONNX Runtime aborts on such a machine, which `doctor` must survive
 clone=$(realpath "$(dirname "$0")/..")
 mkdir -p "${1:?give a folder to work in}"
 work=$(realpath "$1")
@@ -15,7 +16,7 @@ root=$work/python/aarch64-conda-linux-gnu/sysroot
 install() {
     local platforms=(--platform manylinux2014_aarch64)
     for glibc in {17..34}; do platforms+=(--platform "manylinux_2_${glibc}_aarch64"); done
-    python3 -m pip install -q --no-compile --python-version 3.10 --only-binary :all: "${platforms[@]}" --target "$@"
+    python3 -m pip install -q --no-compile --no-warn-conflicts --python-version 3.10 --only-binary :all: "${platforms[@]}" --target "$@"
 }
 
 # pip would read the dependencies' markers for this machine.
@@ -40,12 +41,16 @@ describe_cores() {
     echo 0-7 >"$cpus/online"
     echo 8-11 >"$cpus/offline"
     echo 255 >"$cpus/kernel_max"
+    for core in {0..11}; do  # a core that is off keeps its frequency, and loses its topology
+        mkdir -p "$cpus/cpu$core/cpufreq"
+        echo 2201600 >"$cpus/cpu$core/cpufreq/cpuinfo_max_freq"
+        echo $((core < 8)) >"$cpus/cpu$core/online"
+    done
     for core in {0..7}; do
-        mkdir -p "$cpus/cpu$core/"{topology,cpufreq}
+        mkdir -p "$cpus/cpu$core/topology"
         echo "$core" | tee "$cpus/cpu$core/topology/"{core_id,core_cpus_list} >"$cpus/cpu$core/topology/thread_siblings_list"
         echo $((core / 4)) >"$cpus/cpu$core/topology/physical_package_id"
         echo $((core / 4 * 4))-$((core / 4 * 4 + 3)) | tee "$cpus/cpu$core/topology/core_siblings_list" >"$cpus/cpu$core/topology/cluster_cpus_list"
-        echo 2201600 >"$cpus/cpu$core/cpufreq/cpuinfo_max_freq"
         printf 'processor\t: %s\nmodel name\t: ARMv8 Processor rev 1 (v8l)\n' "$core"
         printf 'Features\t: fp asimd evtstrm aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp\n'
         printf 'CPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x0\nCPU part\t: 0xd42\nCPU revision\t: 1\n\n'

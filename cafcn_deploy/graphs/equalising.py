@@ -13,7 +13,7 @@ from cafcn_deploy.graphs.loading import attribute
 from cafcn_deploy.types import Array
 
 LAYERS = ("Conv", "ConvTranspose", "MatMul")
-_SMOOTHING = 0.8  # how much of the channels' unevenness moves from the activations into the weights
+_SMOOTHING = 0.7  # how much of the channels' unevenness moves from the activations into the weights
 _SCALE_FREE = {"Add": 2, "Relu": 1, "MaxPool": 1, "Resize": 1}
 """Operators whose output is scaled as their first inputs are, with the number of those inputs."""
 
