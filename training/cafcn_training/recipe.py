@@ -73,7 +73,7 @@ class Episodes(Table, frozen=True):
 
 
 class Optimiser(Table, frozen=True):
-    name: Literal["adamw", "adam", "sgd"] = "adamw"
+    name: Literal["adamw", "adam", "sgd", "soap"] = "adamw"
     rate: Rate = 1e-3
     backbone_rate: Rate = 1e-3
     weight_decay: Rate = 0.05

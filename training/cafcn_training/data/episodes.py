@@ -25,6 +25,8 @@ class Episode:
     marks: list[Array] = field(default_factory=list)
     frames: list[Pixels] = field(default_factory=list)
     truths: list[Array] = field(default_factory=list)
+    others: list[Array] = field(default_factory=list)
+    """In a clip, a mask of every object in each frame."""
     poses: list[Pose] = field(default_factory=list)
     """In a clip, where the object is in each frame."""
     expected: list[Pose | None] = field(default_factory=list)
@@ -96,7 +98,7 @@ class _Composer:
 
     def clip(self) -> Episode:
         rng, objects, episode = self.rng, self.objects, Episode(following=True)
-        cutout, context = self.read(self.anchor), self._context()
+        cutout, context = self._among_neighbours(), self._context()
         # A group-mate stands in for the object as it looked long ago, from another side.
         mates = objects.mates(rng, self.anchor, 1) if self._chance(0.25) else []
         rivals = objects.strangers(rng, [self.anchor], 0.7, 4) if mates else objects.lookalikes(rng, self.anchor, 3)
@@ -124,7 +126,7 @@ class _Composer:
         places = [self._beside(other, usual, 0.3) for other in crowd]
         layer = rng.integers(0, len(crowd) + 2)  # those after it pass in front of the object
         for _ in range(FRAMES):
-            view, present = View(rng, self.side), not placed or self._chance(0.85)
+            view, present = View(rng, self.side), not placed or self._chance(0.8)
             afresh = self._chance(0.13)
             expected = usual.moved(rng, 0.03, 0.07, 0)
             shift = 0.5 if afresh else rng.choice([0.05, 0.16, 0.4], p=[0.5, 0.35, 0.15])
@@ -154,9 +156,16 @@ class _Composer:
                 self._occlude(view, backdrop, placed)
             episode.frames.append(view.record(0.6, softness, self.grey))
             episode.truths.append(view.mask)
+            episode.others.append(view.others)
             episode.poses.append(pose)
             episode.expected.append(None if afresh else expected)
         return episode
+
+    def _among_neighbours(self) -> Cutout:
+        """The anchor, with a few other objects of its photo as its `kin`."""
+        cutout = self.read(self.anchor, True)
+        masks = [self.read(index).mask for index in self.rng.permutation(self.objects.neighbours(self.anchor))[:3]]
+        return replace(cutout, kin=np.maximum.reduce([cutout.kin, *masks]))
 
     def _add_reference(self, episode: Episode, view: View, softness: float, boxed: float) -> None:
         mark = view.mask

@@ -36,6 +36,8 @@ class View:
         self.pixels: Array = np.zeros((side, side, 3), np.uint8)
         self.mask = np.zeros((side, side), np.float32)
         """The object that is sought."""
+        self.others: Array = np.zeros((side, side), np.float32)
+        """The other objects, onto which a mask may spill."""
 
     def fill(
         self, cutout: Cutout, pose: Pose, sought: Pixels | None, region: tuple[slice, slice] | None = None
@@ -45,6 +47,7 @@ class View:
         places, shrink = self._places(cutout, pose, region)
         self.pixels[region] = _sample(cutout.pixels, places, shrink, cv2.BORDER_REFLECT)
         self.mask[region] = 0 if sought is None else _sample(sought, places, shrink, cv2.BORDER_REFLECT) / 255
+        self.others[region] = _sample(cutout.kin, places, shrink, cv2.BORDER_REFLECT) / np.float32(255)
 
     def paste(self, cutout: Cutout, pose: Pose, sought: bool) -> None:
         reach = (0.5 + 2 * pose.bend) * np.hypot(*pose.size)
@@ -60,6 +63,7 @@ class View:
         )
         self.pixels[region] = cv2.blendLinear(colours, self.pixels[region], cover, 1 - cover)
         self.mask[region] += cover * (sought - self.mask[region])
+        self.others[region] = np.maximum(self.others[region], cover)
 
     def record(self, change: float, softness: float, grey: bool) -> Pixels:
         """The pixels under another light, by `change`, and enlarged from a picture `softness` times smaller."""

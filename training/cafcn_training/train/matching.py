@@ -87,7 +87,7 @@ def play(network: Shipped, episodes: Sequence[Episode], rng: np.random.Generator
         for index, episode in enumerate(episodes):
             if episode.following and present[index]:
                 mask = guesses[index] if rng.random() < 0.7 and iou[index] > 0.15 else episode.truths[frame]
-                seen[index] = _Seen(cells[index], _spoiled(rng, mask), episode.poses[frame])
+                seen[index] = _Seen(cells[index], _spoiled(rng, mask, episode.others[frame]), episode.poses[frame])
     return Played(torch.stack(losses).mean(), *(torch.cat(column) for column in zip(*rows, strict=True)))
 
 
@@ -102,7 +102,7 @@ def _prior(rng: np.random.Generator, episode: Episode, frame: int, last: _Seen |
     if expected is None:
         return None
     if last is None:  # the clip starts in the middle of a video
-        mask, pose = _spoiled(rng, episode.truths[frame - 1]), episode.poses[frame - 1]
+        mask, pose = _spoiled(rng, episode.truths[frame - 1], episode.others[frame - 1]), episode.poses[frame - 1]
     else:
         mask, pose = last.mask, last.pose
     scale, side = expected.size / pose.size, len(mask)
@@ -110,11 +110,15 @@ def _prior(rng: np.random.Generator, episode: Episode, frame: int, last: _Seen |
     return cv2.warpAffine(mask, move, (side, side))
 
 
-def _spoiled(rng: np.random.Generator, mask: Array) -> Array:
+def _spoiled(rng: np.random.Generator, mask: Array, others: Array) -> Array:
     """At times a part is lost, or the mask spills, as happens over many frames. The next mask must mend it."""
     mask = cv2.resize(mask, (64, 64), interpolation=cv2.INTER_AREA)
     inside = np.argwhere(mask > 0.5)
-    if len(inside) and rng.random() < 0.35:
+    if len(inside) and rng.random() < 0.3:
+        away = cv2.distanceTransform((mask <= 0.5).view(np.uint8), cv2.DIST_L2, 3)
+        near = away < rng.uniform(0.2, 1.2) * np.sqrt(len(inside))
+        mask = np.maximum(mask, cv2.resize(others, (64, 64), interpolation=cv2.INTER_AREA) * near)
+    if len(inside) and rng.random() < 0.3:
         reach = np.sqrt(len(inside))
         y, x = inside[rng.integers(len(inside))] + rng.normal(0, 0.25 * reach, 2)
         axes = rng.uniform(0.3, 1.0, 2) * reach

@@ -8,6 +8,7 @@ from cafcn_deploy.errors import InputError
 from cafcn_training.models import Network
 from cafcn_training.models.shipped import Shipped
 from cafcn_training.recipe import Optimiser, Recipe
+from cafcn_training.train.soap import Soap
 
 _WARM_UP = 0.03
 
@@ -31,6 +32,8 @@ def make_optimiser(network: Network, spec: Optimiser) -> torch.optim.Optimizer:
     options = [{"params": p, "peak": rate, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
     if spec.name == "sgd":
         return torch.optim.SGD(options, momentum=spec.momentum)
+    if spec.name == "soap":
+        return Soap(options, spec.momentum)
     kind = torch.optim.AdamW if spec.name == "adamw" else torch.optim.Adam
     return kind(options, betas=(spec.momentum, 0.99 if spec.name == "adamw" else 0.999), fused=True)
 
