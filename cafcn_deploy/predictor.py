@@ -22,7 +22,7 @@ from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.model import Model
 from cafcn_deploy.inference.pool import WorkerPool
 from cafcn_deploy.inference.presence import Postprocessor
-from cafcn_deploy.inference.references import FrameSearch, Mark, Reference, References, encode_references, is_box
+from cafcn_deploy.inference.references import Mark, Reference, References, encode_references, is_box
 from cafcn_deploy.inputs.folders import require_photos
 from cafcn_deploy.inputs.frames import as_photo, make_step, snapshot
 from cafcn_deploy.results import Failure, FrameResult, Result
@@ -125,12 +125,13 @@ class Predictor:
         `smooth` averages masks and scores over time wherever the picture is still.
         """
         from cafcn_deploy.inference.followers import Followers
+        from cafcn_deploy.inference.frame_search import FrameSearch
         from cafcn_deploy.inference.rolling import RollingBank
         from cafcn_deploy.inference.session import Session
 
         self._pool.check()
         encoded = None if references is None else self.encode_references(references)
-        other = FrameSearch(encoded.detector, encoded.names) if encoded else RollingBank(self._model, self.capacity)
+        other = FrameSearch(encoded) if encoded else RollingBank(self._model, self.capacity)
         side = self.bundle.manifest.input_size
         session = Session(Followers(other, self._load_matcher), side, self._pool, self.postprocessor, smooth)
         for name, mark in list_marks(follow, alone=encoded is None).items():

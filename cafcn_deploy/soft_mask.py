@@ -72,6 +72,11 @@ def intersection(first: Box, second: Box) -> Box:
     return (left, top, right - left, bottom - top) if right > left and bottom > top else (0, 0, 0, 0)
 
 
+def box_iou(first: Box, second: Box) -> float:
+    _, _, width, height = intersection(first, second)
+    return width * height / (first[2] * first[3] + second[2] * second[3] - width * height)
+
+
 def slices(box: Box, within: Box = (0, 0, 0, 0)) -> tuple[slice, slice]:
     """The rows and columns of `box`, in an array that covers `within`."""
     left, top = box[0] - within[0], box[1] - within[1]

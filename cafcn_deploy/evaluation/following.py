@@ -12,8 +12,7 @@ from cafcn_deploy.errors import InputError
 from cafcn_deploy.evaluation import measures
 from cafcn_deploy.predictor import Predictor
 from cafcn_deploy.results import FrameResult
-from cafcn_deploy.soft_mask import intersection
-from cafcn_deploy.types import Box
+from cafcn_deploy.soft_mask import box_iou
 
 _FOUND_IOU = 0.3
 _DAVIS_TOLERANCE = 0.008  # of the diagonal
@@ -71,7 +70,7 @@ def _score_boxes(video: LabelledVideo, predictor: Predictor) -> Track:
             if truth is None:
                 track.values["gone"].append(not result.present)
             else:
-                track.values["found"].append(result.box is not None and _box_iou(result.box, truth) >= _FOUND_IOU)
+                track.values["found"].append(result.box is not None and box_iou(result.box, truth) >= _FOUND_IOU)
     return track
 
 
@@ -85,8 +84,3 @@ def _by_frame(
         yield count - 1, own
     if count != len(video):
         raise InputError(f"{video.source}: its frames are not as many as its {len(video)} labels")
-
-
-def _box_iou(first: Box, second: Box) -> float:
-    _, _, width, height = intersection(first, second)
-    return width * height / (first[2] * first[3] + second[2] * second[3] - width * height)

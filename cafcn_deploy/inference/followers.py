@@ -9,9 +9,10 @@ from typing import cast
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.detection import Detection, FrameDetector
 from cafcn_deploy.inference.following import Follower
+from cafcn_deploy.inference.frame_search import FrameSearch
 from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.pool import Turn
-from cafcn_deploy.inference.references import FrameSearch, Mark, MarkedPhoto, is_box, read_mark
+from cafcn_deploy.inference.references import Mark, MarkedPhoto, is_box, read_mark
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.inputs.masks import read_mask
 from cafcn_deploy.types import Photo
@@ -34,6 +35,7 @@ class Followers:
     def __init__(self, other: FrameDetector, matcher: Callable[[], Matcher]) -> None:
         self._other, self._matcher = other, matcher
         self._followed: dict[str | None, _Followed] = {}
+        self._turn: Turn | None = None
         self._lock = threading.Lock()
 
     def add(self, name: str | None, start: Mark | MarkedPhoto, view: int | None) -> None:
@@ -55,15 +57,16 @@ class Followers:
     def detect(
         self, photos: Sequence[LoadedPhoto], views: Sequence[int | None], in_order: AbstractContextManager[None]
     ) -> list[list[Detection]]:
-        if not self._followed:
-            return self._other.detect(photos, views, in_order)
         # Each object has a queue of its own, so that several objects keep several threads busy.
         with in_order, self._lock:
+            self._turn = other_turn = Turn(self._turn)
             due = [(name, one, Turn(one.turn)) for name, one in self._followed.items()]
             for _, one, turn in due:
                 one.turn = turn
-        detections: list[list[Detection]] = [[] for _ in photos]
         try:
+            detections: list[list[Detection]] = [[] for _ in photos]
+            if not due or isinstance(self._other, FrameSearch):
+                detections = self._other.detect(photos, views, other_turn)
             for name, one, turn in due:
                 if one.view is None and views[0] is not None:
                     raise InputError("a box or a mask marks one source's frame, but there are several sources")
@@ -72,11 +75,8 @@ class Followers:
                     with turn:
                         detections[index].append(replace(self._step(one, photos[index]), object=name, steady=True))
         finally:
-            for _, _, turn in due:
+            for turn in [other_turn, *(turn for _, _, turn in due)]:
                 turn.finish()
-        if isinstance(self._other, FrameSearch):
-            searched = self._other.detect(photos, views, in_order)
-            detections = [found + own for found, own in zip(searched, detections, strict=True)]
         return detections
 
     def _step(self, followed: _Followed, photo: LoadedPhoto) -> Detection:

@@ -43,7 +43,7 @@ class Matcher:
         if window == frame and len(photo.picture.pixels) == self.side:
             pixels = photo.picture.pixels
         else:
-            pixels = shrink(photo.full[slices(window)], self.side)
+            pixels = photo.crop(window, self.side)
         return Look(window, photo.size, self.backend.encode(pixels[None]))
 
     def cells(self, look: Look, mask: Array | None = None) -> Array:

@@ -1,7 +1,6 @@
 """References say "find this object": photos of it, each with a mask or a box if it shows other things too."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from os import PathLike
@@ -78,19 +77,6 @@ class BankDetector:
             ]
             detections += map(list, zip(*by_object, strict=True))
         return detections
-
-
-@dataclass(frozen=True)
-class FrameSearch:
-    """A `FrameDetector` that searches each frame as a photo would be."""
-
-    detector: Detector
-    names: tuple[str | None, ...]
-
-    def detect(
-        self, photos: Sequence[LoadedPhoto], views: Sequence[int | None], in_order: AbstractContextManager[None]
-    ) -> list[list[Detection]]:
-        return self.detector.detect(photos)
 
 
 def encode_references(

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from cafcn_deploy.soft_mask import SoftMask, above
+from cafcn_deploy.soft_mask import SoftMask, above, intersection
 from cafcn_deploy.types import Array, Box, Size
 
 CONTEXT = 0.85
 """A window is wider and higher than its object by this many times the object's size, as in training."""
 LEAST_SIDE = 64
+_ONE_OBJECT = 0.4
 _TILE_OVERLAP = 0.15
 
 
@@ -30,6 +31,20 @@ def extent_of(box: Sequence[float]) -> Array:
 def union(boxes: Sequence[Box]) -> Box:
     left, top = min(box[0] for box in boxes), min(box[1] for box in boxes)
     return left, top, max(box[0] + box[2] for box in boxes) - left, max(box[1] + box[3] for box in boxes) - top
+
+
+def merge_overlapping(windows: Sequence[Box]) -> list[Box]:
+    """Windows that mostly overlap show parts of one object, and become one."""
+    kept: list[Box] = []
+    for window in windows:
+        for index, other in enumerate(kept):
+            _, _, width, height = intersection(window, other)
+            if width * height > _ONE_OBJECT * min(window[2] * window[3], other[2] * other[3]):
+                kept[index] = union([window, other])
+                break
+        else:
+            kept.append(window)
+    return kept
 
 
 def tiles(size: Size, side: float) -> list[Box]:

@@ -4,8 +4,10 @@ from os import PathLike
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inputs.colour import to_srgb
-from cafcn_deploy.inputs.photos import Layers, read_layers, read_picture
-from cafcn_deploy.types import Photo, Picture, Pixels
+from cafcn_deploy.inputs.photos import Layers, read_layers, read_picture, shrink
+from cafcn_deploy.types import Box, Photo, Picture, Pixels
+
+_MEDIUM_SIDE = 1024
 
 
 class LoadedPhoto:
@@ -18,6 +20,7 @@ class LoadedPhoto:
         self.source, self.picture, self.size = source, picture, picture.size
         self._layers: Layers | None = None
         self._full: Pixels | None = None
+        self._medium: Pixels | None = None
 
     @classmethod
     def read(cls, source: Photo, side: int) -> "LoadedPhoto":
@@ -41,6 +44,21 @@ class LoadedPhoto:
             self._full = to_srgb(self.layers.visible, self.layers.profile)
         return self._full
 
+    def crop(self, window: Box, side: int) -> Pixels:
+        """A window, stretched to a square. A large file is decoded at a smaller scale, if that is sharp enough."""
+        x, y, width, height = window
+        across, down = _MEDIUM_SIDE / self.size[0], _MEDIUM_SIDE / self.size[1]
+        undecoded = self._layers is None and isinstance(self.source, str | PathLike | bytes)
+        if not undecoded or max(across, down) > 0.5 or min(width * across, height * down) < 0.7 * side:
+            return shrink(self.full[y : y + height, x : x + width], side)
+        if self._medium is None:
+            self._medium = read_picture(self.source, _MEDIUM_SIDE).pixels
+        rows, columns = (
+            slice(round(y * down), round((y + height) * down)),
+            slice(round(x * across), round((x + width) * across)),
+        )
+        return shrink(self._medium[rows, columns], side)
+
     def release(self) -> None:
         """Free the full-size pixels."""
-        self._layers = self._full = None
+        self._layers = self._full = self._medium = None
