@@ -75,8 +75,8 @@ def command(
         _print({name: _follow(videos, open_predictor(name)) for name in models}, engines, per_group, json_file)
         return
     dataset = without_boxes(open_dataset(data))
-    sittings = plan(dataset, protocol == "paper", references)
-    samples = [sample for sitting in sittings for sample in sitting.scored]
+    photo_sets = plan(dataset, protocol == "paper", references)
+    samples = [sample for photo_set in photo_sets for sample in photo_set.scored]
     inputs += [path for sample in dataset.samples for path in (sample.photo, sample.mask_file) if path]
     inputs += dataset.references.glob("*/*") if dataset.references else []
     inputs += [path for folder in folders for path in require_predictions(samples, folder)]
@@ -86,7 +86,7 @@ def command(
     results = {}
     for name in models:
         with open_predictor(name) as predictor:
-            results[name] = _collect(score_model(sittings, predictor), len(samples))
+            results[name] = _collect(score_model(photo_sets, predictor), len(samples))
     for folder in folders:
         results[f"{folder}/" if str(folder) in models else str(folder)] = _collect(
             score_folder(samples, folder), len(samples)

@@ -7,7 +7,7 @@ from pathlib import Path
 from cafcn_deploy.backends.cpu.host import usable_cores
 from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.evaluation.protocols import Sitting
+from cafcn_deploy.evaluation.protocols import PhotoSet
 from cafcn_deploy.evaluation.scores import Scored, score
 from cafcn_deploy.inference.groups import Group, Prediction
 from cafcn_deploy.inputs.photos import read_full
@@ -15,18 +15,18 @@ from cafcn_deploy.predictor import Predictor
 from cafcn_deploy.results import Failure
 
 
-def score_model(sittings: Sequence[Sitting], predictor: Predictor) -> Iterator[Scored]:
+def score_model(photo_sets: Sequence[PhotoSet], predictor: Predictor) -> Iterator[Scored]:
     """Masks are scored on the threads that predict them."""
 
     def groups() -> Iterator[Group]:
-        for number, sitting in enumerate(sittings):
-            bank = predictor.encode_references(sitting.references) if sitting.references else None
-            yield Group(str(number), [sample.photo for sample in (*sitting.scored, *sitting.fillers)], bank)
+        for number, photo_set in enumerate(photo_sets):
+            bank = predictor.encode_references(photo_set.references) if photo_set.references else None
+            yield Group(str(number), [sample.photo for sample in (*photo_set.scored, *photo_set.fillers)], bank)
 
     def finish(group: Group, index: int, outcome: Prediction | Failure) -> Scored | None:
         if isinstance(outcome, Failure):
             raise outcome.error
-        samples = sittings[int(group.name)].scored
+        samples = photo_sets[int(group.name)].scored
         return score(samples[index], outcome.results[0].mask) if index < len(samples) else None
 
     yield from filter(None, predictor.map_groups(groups(), finish))

@@ -14,32 +14,32 @@ _ICOSEG_SUBSET = 5
 
 
 @dataclass(frozen=True)
-class Sitting:
+class PhotoSet:
     """Photos that are predicted together."""
 
     scored: Sequence[Sample]
     fillers: Sequence[Sample] = ()
-    """Photos that complete the group, and are scored in another sitting."""
+    """Photos that complete the group, and are scored in another set."""
     references: Sequence[Path] = ()
     """If there are any, each photo is predicted against these alone."""
 
 
-def plan(dataset: Dataset, paper: bool = False, references: int | None = None) -> list[Sitting]:
+def plan(dataset: Dataset, paper: bool = False, references: int | None = None) -> list[PhotoSet]:
     """`references` limits how many other photos each one is compared with."""
     others = references if not paper else _ICOSEG_SUBSET - 1 if dataset.is_icoseg else 1
-    sittings: list[Sitting] = []
+    photo_sets: list[PhotoSet] = []
     for name, members in groupby(dataset.samples, lambda sample: sample.group):
         samples = list(members)
         if dataset.references and others != 0:
-            sittings.append(Sitting(samples, references=require_photos(dataset.references / name)[:others]))
+            photo_sets.append(PhotoSet(samples, references=require_photos(dataset.references / name)[:others]))
         elif name == UNGROUPED:
-            sittings += _split(samples, 1)
+            photo_sets += _split(samples, 1)
         elif others is None:
-            sittings.append(Sitting(samples))
+            photo_sets.append(PhotoSet(samples))
         else:
             chosen = _shuffled(samples)[: _ICOSEG_SUBSET if paper and dataset.is_icoseg else None]
-            sittings += _split(chosen, others + 1)
-    return sittings
+            photo_sets += _split(chosen, others + 1)
+    return photo_sets
 
 
 def _shuffled(samples: Sequence[Sample]) -> list[Sample]:
@@ -47,7 +47,7 @@ def _shuffled(samples: Sequence[Sample]) -> list[Sample]:
     return sorted(samples, key=lambda sample: hashlib.sha256(os.fsencode(sample.stem)).digest())
 
 
-def _split(samples: Sequence[Sample], size: int) -> Iterator[Sitting]:
+def _split(samples: Sequence[Sample], size: int) -> Iterator[PhotoSet]:
     for start in range(0, len(samples), size):
         part = samples[start : start + size]
-        yield Sitting(part, samples[: min(start, size - len(part))])
+        yield PhotoSet(part, samples[: min(start, size - len(part))])

@@ -13,7 +13,7 @@ from cafcn_deploy.errors import BundleError, InputError
 from cafcn_deploy.files import write_whole
 from cafcn_training.models import Network, build_network
 from cafcn_training.models.icnet import Icnet
-from cafcn_training.models.shipped import Shipped
+from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.recipe import EdgeSpec, Episodes, IcnetSpec, LargeSpec, NetworkSpec, Recipe
 
 FORMAT = 2
@@ -90,7 +90,7 @@ def continued_network(model: str | Path, spec: NetworkSpec) -> Network:
     if not isinstance(spec, EdgeSpec | LargeSpec) or recipe.network != msgspec.structs.replace(spec, matcher=False):
         raise InputError(f"{model}: its network is not the one in the recipe's [network] table")
     grown = build_network(spec, pretrained=False).eval()
-    assert isinstance(grown, Shipped) and grown.matcher is not None
+    assert isinstance(grown, SimilarityNetwork) and grown.matcher is not None
     grown.load_state_dict(network.state_dict(), strict=False)
     grown.matcher.inherit(grown.head())
     return grown

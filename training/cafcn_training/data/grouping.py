@@ -15,7 +15,7 @@ _HARD_SHARE = 0.35
 
 
 @dataclass(frozen=True)
-class Cast:
+class DrawnGroup:
     members: Array
     strangers: Array
     """Photos of other objects, one for each member; -1 where the data has none."""
@@ -28,11 +28,11 @@ class FolderGrouping:
         self.indices = indices
         self.groups = store.groups[indices]
 
-    def draw(self, rng: np.random.Generator, size: int) -> Cast:
+    def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup:
         anchor = int(rng.integers(len(self.indices)))
         members = self.members(rng, anchor, size)
         strangers = self.strangers(rng, anchor, members)
-        return Cast(self.indices[members], np.where(strangers < 0, -1, self.indices[strangers]))
+        return DrawnGroup(self.indices[members], np.where(strangers < 0, -1, self.indices[strangers]))
 
     def members(self, rng: np.random.Generator, anchor: int, size: int) -> Array:
         return np.resize(rng.permutation(self.folder_of(anchor)), size)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cafcn_deploy.types import Array
-from cafcn_training.data.grouping import Cast
+from cafcn_training.data.grouping import DrawnGroup
 
 _PLAIN, _PASTED, _BESIDE, _TWICE, _STRANGER, _CUT_OUT = range(6)
 _SHARES = (0.36, 0.24, 0.15, 0.06, 0.15, 0.04)
@@ -35,10 +35,10 @@ class Scenes:
     """[N]: whether the picture holds the group's object."""
 
 
-def lay_out(rng: np.random.Generator, casts: list[Cast], boxes: Array) -> Scenes:
-    members = np.concatenate([cast.members for cast in casts])
-    strangers = np.concatenate([cast.strangers for cast in casts])
-    count, size = len(members), len(casts[0].members)
+def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array) -> Scenes:
+    members = np.concatenate([group.members for group in groups])
+    strangers = np.concatenate([group.strangers for group in groups])
+    count, size = len(members), len(groups[0].members)
     kind = rng.choice(len(_SHARES), count, p=_SHARES)
     kind[(strangers < 0) & np.isin(kind, (_PASTED, _BESIDE, _STRANGER))] = _PLAIN
     kind[::size][kind[::size] == _STRANGER] = _PLAIN  # every group keeps a member

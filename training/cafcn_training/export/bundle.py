@@ -23,7 +23,7 @@ from cafcn_training.export.shared_weights import share_weights
 from cafcn_training.export.tracing import Bank, Decoder, Encoder, trace
 from cafcn_training.models import Network
 from cafcn_training.models.network import Graphs
-from cafcn_training.models.shipped import MatcherGraphs, Shipped
+from cafcn_training.models.similarity import MatcherGraphs, SimilarityNetwork
 
 _EXPORTED = "exported.txt"
 """In a run: the digest of each bundle made from it. Only those may be replaced by its next export."""
@@ -50,7 +50,7 @@ def export(run: Path, out: Path) -> float:
     )
     groups = load_file(run / runs.CALIBRATION)["pixels"]
     heads: dict[str, tuple[Graphs, Manifest]] = {"": (network, manifest)}
-    if isinstance(network, Shipped) and network.matcher:
+    if isinstance(network, SimilarityNetwork) and network.matcher:
         heads[MATCHER] = MatcherGraphs(network), matcher_manifest(manifest)
     trained = {prefix: _masks(*head, groups[0]) for prefix, head in heads.items()}
     _fold_batch_norms(network, manifest, groups[0])

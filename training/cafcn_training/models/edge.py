@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from cafcn_training.losses import cosine_distance
 from cafcn_training.models import dinov2
 from cafcn_training.models.layers import blocks, conv, double
-from cafcn_training.models.shipped import Extracted, Shipped
+from cafcn_training.models.similarity import Extracted, SimilarityNetwork
 from cafcn_training.recipe import EdgeSpec
 
 
@@ -23,7 +23,7 @@ def pyramid(name: str, levels: tuple[int, ...], pretrained: bool) -> tuple[nn.Mo
     return backbone, backbone.feature_info.channels()
 
 
-class Edge(Shipped):
+class Edge(SimilarityNetwork):
     def __init__(self, spec: EdgeSpec, pretrained: bool) -> None:
         backbone, (fine, middle, coarse, deep) = pyramid(spec.backbone, (1, 2, 3, 4), pretrained)
         super().__init__(spec, (fine, middle, spec.width, spec.width), (96, 48, 16))

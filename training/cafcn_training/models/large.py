@@ -10,13 +10,13 @@ from cafcn_deploy.bundle.manifest import Download
 from cafcn_training.models import dinov2
 from cafcn_training.models.edge import pyramid
 from cafcn_training.models.layers import blocks, conv
-from cafcn_training.models.shipped import Extracted, Shipped
+from cafcn_training.models.similarity import Extracted, SimilarityNetwork
 from cafcn_training.recipe import LargeSpec
 
 _ANCHORED = slice(5, None, 23)  # a scatter of each picture's positions
 
 
-class Large(Shipped):
+class Large(SimilarityNetwork):
     downloads: ClassVar[dict[str, Download]] = {"dinov2": dinov2.PUBLISHED}
 
     def __init__(self, spec: LargeSpec, pretrained: bool) -> None:

@@ -19,7 +19,7 @@ from cafcn_training.data.episodes import Episode, make_episode
 from cafcn_training.data.objects import Entry, Objects, list_objects, read_photo
 from cafcn_training.data.store import held_out
 from cafcn_training.losses import fit_logistic
-from cafcn_training.models.shipped import Shipped
+from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.recipe import Episodes
 from cafcn_training.train.matching import play
 
@@ -30,7 +30,9 @@ _VALIDATION_ROUNDS = {"cuda": 128, "cpu": 16}
 class EpisodeLessons:
     epochs_a_step = 0.0
 
-    def __init__(self, network: Shipped, samples: Sequence[Sample], spec: Episodes, share: float, run: Path) -> None:
+    def __init__(
+        self, network: SimilarityNetwork, samples: Sequence[Sample], spec: Episodes, share: float, run: Path
+    ) -> None:
         self.network, self.spec = network, spec
         entries = list_objects(samples)
         # Kept, since an encoder that has trained on would describe the objects differently after a resume.
@@ -80,7 +82,7 @@ class EpisodeLessons:
 
 
 @torch.no_grad()
-def _describe(network: Shipped, entries: Sequence[Entry]) -> Array:
+def _describe(network: SimilarityNetwork, entries: Sequence[Entry]) -> Array:
     """For each object, its mean embedding and then its area in pixels. Each photo is encoded once."""
     in_photo = defaultdict(list)
     for index, entry in enumerate(entries):

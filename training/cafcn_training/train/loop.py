@@ -22,7 +22,7 @@ from cafcn_deploy.files import PARTIAL_SUFFIX, cache_folder, write_whole
 from cafcn_training import runs
 from cafcn_training.data.labelling import Labeller
 from cafcn_training.models import Network
-from cafcn_training.models.shipped import Shipped
+from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.recipe import Recipe
 from cafcn_training.train.episode_lessons import EpisodeLessons
 from cafcn_training.train.group_lessons import GroupLessons
@@ -53,7 +53,7 @@ def train(
 ) -> Iterator[Progress]:
     """Train, or resume the run in that folder. Under torchrun, only the first process yields and writes."""
     datasets = [open_dataset(root, training=True).samples for root in data]
-    samples = _joined(datasets)
+    samples = join_datasets(datasets)
     with _processes() as (device, rank), _claimed(run, rank):
         state = _starting_state(recipe, [sample for dataset in datasets for sample in dataset], run, init)
         for done in Labeller(cache_folder() / "labels", device).complete(samples):
@@ -68,7 +68,7 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
-def _joined(datasets: Sequence[Sequence[Sample]]) -> list[Sample]:
+def join_datasets(datasets: Sequence[Sequence[Sample]]) -> list[Sample]:
     """Two datasets may mean different things by one group's name, so their groups stay apart."""
     samples: list[Sample] = []
     for number, dataset in enumerate(datasets):
@@ -153,7 +153,7 @@ class _Trainer:
         self.lessons: list[GroupLessons | EpisodeLessons] = []
         if recipe.trains != "matcher":
             self.lessons.append(GroupLessons(network, teacher, samples, recipe.batches, run))
-        if recipe.trains != "head" and isinstance(network, Shipped) and network.matcher:
+        if recipe.trains != "head" and isinstance(network, SimilarityNetwork) and network.matcher:
             self.lessons.append(EpisodeLessons(network, samples, recipe.episodes, recipe.batches.held_out, run))
         self.wrapped: nn.Module = _Objective(self.network)
         if distributed.is_initialized():

@@ -15,7 +15,7 @@ from cafcn_deploy.types import Array
 from cafcn_training.data.episodes import FRAMES, Episode
 from cafcn_training.data.views import Pose
 from cafcn_training.losses import bce_and_iou
-from cafcn_training.models.shipped import Shipped
+from cafcn_training.models.similarity import SimilarityNetwork
 
 _LEAST_AREA = 0.0008
 _ABSENT_WEIGHT = 1.0
@@ -40,7 +40,7 @@ class _Seen:
     pose: Pose
 
 
-def play(network: Shipped, episodes: Sequence[Episode], rng: np.random.Generator) -> Played:
+def play(network: SimilarityNetwork, episodes: Sequence[Episode], rng: np.random.Generator) -> Played:
     assert network.matcher is not None
     device, grid = network.saliency.weight.device, network.input_size // 16
 

@@ -6,7 +6,7 @@ import torch
 
 from cafcn_deploy.errors import InputError
 from cafcn_training.models import Network
-from cafcn_training.models.shipped import Shipped
+from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.recipe import Optimiser, Recipe
 from cafcn_training.train.soap import Soap
 
@@ -16,7 +16,7 @@ _WARM_UP = 0.03
 def freeze(network: Network, recipe: Recipe) -> None:
     network.backbone.requires_grad_(recipe.optimiser.backbone_rate > 0)
     if recipe.trains != "all":
-        if not isinstance(network, Shipped):
+        if not isinstance(network, SimilarityNetwork):
             raise InputError(f'trains = "{recipe.trains}" needs a network of kind "edge" or "large"')
         network.requires_grad_(False)
         (network.matcher if network.matcher and recipe.trains == "matcher" else network.head()).requires_grad_()

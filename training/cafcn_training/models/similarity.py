@@ -34,7 +34,7 @@ class Extracted(NamedTuple):
     """What pictures are compared by."""
 
 
-class Shipped(Network):
+class SimilarityNetwork(Network):
     bank_capacity = 32
     judges_presence = True
     presence_calibration: Tensor
@@ -148,7 +148,7 @@ class Shipped(Network):
             + 0.3 * has_strangers * balanced_bce(decoded.presence, present)
             + 10 * self.anchor_loss(extracted, embedding)
         )
-        if isinstance(teacher, Shipped):
+        if isinstance(teacher, SimilarityNetwork):
             with torch.no_grad():
                 taught = teacher.extract(teacher.normalise(batch.pixels))
                 lesson = teacher._project(taught)
@@ -172,7 +172,7 @@ class MatcherGraphs(nn.Module):
 
     def __init__(self, network: Network) -> None:
         super().__init__()
-        assert isinstance(network, Shipped) and network.matcher is not None
+        assert isinstance(network, SimilarityNetwork) and network.matcher is not None
         self.network = network
         self.encode = network.encode_cells
         self.make_bank, self.decode = network.matcher.make_bank, network.matcher.decode
