@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ def cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("cache")
         patch.setenv("CAFCN_CACHE", str(folder))
+        patch.delenv("CAFCN_TOKEN", raising=False)
         yield folder
 
 
@@ -88,3 +90,16 @@ def views():
         name: [compose.compose(b, [(name, 200 + 30 * n, 180, 240, 10 * n)])[0] for n, b in enumerate(backgrounds)]
         for name in compose.OBJECTS
     }
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """The system's Chromium. Playwright keeps an event loop running, so it must not outlast a module."""
+    from playwright.sync_api import expect, sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium")
+    expect.set_options(timeout=60_000)
+    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as launched:
+        yield launched

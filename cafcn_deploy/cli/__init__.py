@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from cafcn_deploy import __version__
-from cafcn_deploy.cli import bench, build_engine, doctor, evaluate, export, run, train
+from cafcn_deploy.cli import bench, build_engine, doctor, evaluate, export, run, serve, train
 from cafcn_deploy.cli.terminal import NOTHING_RAN, Handler, say
 from cafcn_deploy.errors import CafcnError, InputError
 from cafcn_deploy.inputs.urls import redact
@@ -17,6 +17,7 @@ from cafcn_deploy.process import fast_exit, set_up_command
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("run")(run.command)
+app.command("serve")(serve.command)
 app.command("build-engine")(build_engine.command)
 app.command("bench")(bench.command)
 app.command("eval")(evaluate.command)

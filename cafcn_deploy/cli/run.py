@@ -24,9 +24,7 @@ def command(
         list[str] | None, typer.Option(help="A number, a /dev path, csi, csi:N or a GStreamer pipeline. May repeat.")
     ] = None,
     watch: Annotated[Path | None, typer.Option(help="A folder in which each new subfolder is a group.")] = None,
-    reference: Annotated[
-        list[Path] | None, typer.Option(help="A photo or a folder of an object to find. Repeat it for several objects.")
-    ] = None,
+    reference: options.Reference = None,
     follow: Annotated[
         list[str] | None,
         typer.Option(metavar="X,Y,W,H|MASK", help="Follow what this box or mask marks in the first frame. May repeat."),
@@ -37,23 +35,25 @@ def command(
     ] = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Delete the earlier results in --out.")] = False,
     resume: Annotated[bool, typer.Option("--resume", help="Keep the groups that the last run finished.")] = False,
-    refine: Annotated[bool, typer.Option("--refine", help="Fit masks to each photo's own edges.")] = False,
-    min_score: Annotated[float, typer.Option(help="The score below which an object is absent.")] = 0.5,
-    threshold: Annotated[float, typer.Option(help="The probability above which a pixel is in `area` and `box`.")] = 0.5,
-    bank: Annotated[int | None, typer.Option(help="The most references a picture is compared with.")] = None,
+    refine: options.Refine = False,
+    min_score: options.MinScore = 0.5,
+    threshold: options.Threshold = 0.5,
+    bank: options.Bank = None,
     no_smooth: Annotated[bool, typer.Option("--no-smooth", help="Do not average a stream over time.")] = False,
     stdout: Annotated[bool, typer.Option("--stdout", help="Also print the lines of results.jsonl.")] = False,
     camera_size: Annotated[str | None, typer.Option(metavar="WxH", help="The frame size to ask cameras for.")] = None,
     fps: Annotated[float | None, typer.Option(help="The most frames a second to take from each source.")] = None,
-    preview: Annotated[bool, typer.Option("--preview", help="Serve a page that shows the stream.")] = False,
+    wait: Annotated[float, typer.Option(help="The seconds to wait for a camera that is late; inf has no limit.")] = 0,
+    preview: Annotated[bool, typer.Option("--preview", help="Serve a page that shows and steers the stream.")] = False,
     preview_host: Annotated[str | None, typer.Option(help="The page's address. [default: 127.0.0.1]")] = None,
     preview_port: Annotated[
         int | None, typer.Option(min=0, max=65535, help="The page's port; 0 takes a free one. [default: 8765]")
     ] = None,
+    preview_token: options.Token = None,
     rotate_mb: Annotated[float, typer.Option(help="The size at which a live source's results are compressed.")] = 64,
     keep_rotated: Annotated[int | None, typer.Option(help="How many of those files to keep. [default: all]")] = None,
     settle: Annotated[float, typer.Option(help="The seconds that a watched subfolder must stay unchanged.")] = 2,
-    threads: Annotated[int | None, typer.Option(help="Worker threads. [default: the usable cores, up to 16]")] = None,
+    threads: options.Threads = None,
     model: options.Model = "edge",
     backend: options.Backend = "auto",
     precision: options.Precision = "auto",
@@ -72,6 +72,7 @@ def command(
         ("--fps", fps is not None, streams, "--video or --camera"),
         ("--no-smooth", no_smooth, streams, "--video or --camera"),
         ("--preview", previews, streams, "--video or --camera"),
+        ("--wait", wait != 0, streams, "--video or --camera"),
         ("--resume", resume, not streams, "--group, --groups or --watch"),
     ]:
         if given and not fits:
@@ -113,9 +114,15 @@ def command(
             fps=fps,
             smooth=not no_smooth,
             paced=previews,
+            wait=wait,
         )
-        address = preview_host or "127.0.0.1", 8765 if preview_port is None else preview_port
-        raise typer.Exit(run_jobs.run_stream(job, open_predictor(), report, address if previews else None))
+        if not previews:
+            raise typer.Exit(run_jobs.run_stream(job, open_predictor(), report))
+        from cafcn_deploy.serve.server import Server
+
+        port = 8765 if preview_port is None else preview_port
+        with Server(preview_host or "127.0.0.1", port, preview_token, "--preview-") as server:
+            raise typer.Exit(run_jobs.run_stream(job, open_predictor(), report, server))
     if watch is not None:
         from cafcn_deploy.jobs.watch import WatchJob
 

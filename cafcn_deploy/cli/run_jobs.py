@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from cafcn_deploy.jobs.photos import PhotoJob
     from cafcn_deploy.jobs.stream import StreamJob
     from cafcn_deploy.jobs.watch import WatchJob
+    from cafcn_deploy.serve.server import Server
 
 PIPE_CLOSED = 141  # what a shell reports for any program whose reader has gone
 
@@ -62,7 +63,7 @@ def run_photos(job: "PhotoJob", predictor: Predictor, report: Report) -> int:
 
         summary = job.run(predictor, on_record, lambda total: bars.append(stack.enter_context(progress(total))))
     say(
-        f"{summary.done} photos in {time.perf_counter() - began:.2f} s with {_engine(predictor)}: "
+        f"{summary.done} photos in {time.perf_counter() - began:.2f} s with {describe_engine(predictor)}: "
         f"the object is in {summary.present}{_failures(summary.failed)}. Results are in {report.out}."
     )
     if not (summary.done or summary.kept):
@@ -77,30 +78,31 @@ def run_watch(job: "WatchJob", predictor: Predictor, report: Report) -> int:
     return SOME_FAILED if summary.failed else 0
 
 
-def run_stream(job: "StreamJob", predictor: Predictor, report: Report, address: tuple[str, int] | None) -> int:
-    """`address` is the preview's host and port."""
+def run_stream(job: "StreamJob", predictor: Predictor, report: Report, server: "Server | None" = None) -> int:
+    """With a `server`, the live view is served on it."""
     with predictor, ExitStack() as stack:
-        preview = None
-        if address:
-            from cafcn_deploy.serve.preview import Preview
+        view = None
+        if server:
+            from cafcn_deploy.serve.live import LiveView
 
-            preview = stack.enter_context(Preview(*address, job.targets.objects, predictor.capacity))
+            view = LiveView(job, describe_engine(predictor), predictor.capacity, report.out / "references")
+            stack.enter_context(server.serving(view.app, view.public, grace=2))
+            say(f"Preview: {server.page_url('/')}")
 
         def on_start(meter: "Meter") -> None:
             stack.enter_context(stopping_on_signal(job.stop))
-            if preview:
-                preview.serve(_engine(predictor), meter.read)
-                say(f"Preview: {preview.url}" + ("" if preview.private else " (whoever can reach it can watch)"))
             stack.enter_context(status_line(lambda: str(meter.read())))
 
-        summary = job.run(predictor, report.record, preview.show if preview else None, on_start)
+        on_frame, on_session = (view.show, view.attach) if view else (None, None)
+        summary = job.run(predictor, report.record, on_frame, on_start, on_session)
     assert job.meter
     figures = job.meter.read()
-    say(f"{figures}. With {_engine(predictor)}, the object is in {summary.present}. Results are in {report.out}.")
+    engine = describe_engine(predictor)
+    say(f"{figures}. With {engine}, the object is in {summary.present}. Results are in {report.out}.")
     return INTERRUPTED if summary.interrupted else SOME_FAILED if summary.failed else 0
 
 
-def _engine(predictor: Predictor) -> str:
+def describe_engine(predictor: Predictor) -> str:
     return f"{predictor.bundle.manifest.name} on {predictor.engine.record.variant}"
 
 

@@ -1,7 +1,7 @@
 """The things that a stream follows. They may be added and removed while it runs."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import cast
@@ -38,16 +38,28 @@ class Followers:
         self._turn: Turn | None = None
         self._lock = threading.Lock()
 
-    def add(self, name: str | None, start: Mark | MarkedPhoto, view: int | None) -> None:
+    def add(
+        self, name: str | None, start: Mark | MarkedPhoto, view: int | None, since: Iterable[LoadedPhoto] = ()
+    ) -> None:
         """A bare mark applies to the next frame. It replaces whatever had that name."""
-        if isinstance(self._other, FrameSearch) and name in self._other.names:
-            raise InputError(f"a followed object and a reference cannot both be called {name}")
+        self._check_name(name)
         matcher = self._matcher()
         if not isinstance(start, MarkedPhoto) and not is_box(start):
             start = read_mask(cast("Photo", start))  # now, so that a bad file is refused before any frame
         followed = _Followed(view, Follower(matcher, start) if isinstance(start, MarkedPhoto) else start)
+        for photo in since:
+            self._step(followed, photo)
         with self._lock:
             self._followed[name] = followed
+
+    def rename(self, name: str | None, new: str) -> None:
+        self._check_name(new)
+        with self._lock:
+            if name not in self._followed:
+                raise InputError(f"nothing called {name} is being followed")
+            if new != name and new in self._followed:
+                raise InputError(f"something called {new} is already being followed")
+            self._followed = {new if key == name else key: one for key, one in self._followed.items()}
 
     def remove(self, name: str | None) -> None:
         with self._lock:
@@ -78,6 +90,10 @@ class Followers:
             for turn in [other_turn, *(turn for _, _, turn in due)]:
                 turn.finish()
         return detections
+
+    def _check_name(self, name: str | None) -> None:
+        if isinstance(self._other, FrameSearch) and name in self._other.names:
+            raise InputError(f"a followed object and a reference cannot both be called {name}")
 
     def _step(self, followed: _Followed, photo: LoadedPhoto) -> Detection:
         if isinstance(followed.start, Follower):

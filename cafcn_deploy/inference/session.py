@@ -71,20 +71,34 @@ class Session:
         by_camera = self.submit(make_step(frame, next(self._numbers)), only_results).result()
         return [result for results in by_camera for result in results]
 
-    def follow(self, name: str | None, mark: Mark, frame: Photo | None = None, view: int | None = None) -> None:
+    def follow(
+        self,
+        name: str | None,
+        mark: Mark,
+        frame: Photo | None = None,
+        view: int | None = None,
+        since: Sequence[Photo] = (),
+    ) -> None:
         """Follow the thing that a box or a mask marks in `frame`, or else in the next frame. Any thread may call it.
 
-        `view` is the source's position, if there are several.
+        `view` is the source's position, if there are several. If `frame` is an old one, give a few of the frames
+        `since` then, through which the thing is followed first.
         """
 
         def add() -> None:
             start = mark if frame is None else read_mark(mark, LoadedPhoto.read(frame, self._side))
-            self._detector.add(name, start, view)
+            self._detector.add(name, start, view, (LoadedPhoto.read(photo, self._side) for photo in since))
 
         self._pool.submit(add).result()
 
     def unfollow(self, name: str | None) -> None:
         self._detector.remove(name)
+        for key in [key for key in list(self._trackers) if key[1] == name]:
+            self._trackers.pop(key, None)
+
+    def rename(self, name: str | None, new: str) -> None:
+        """Go on following a thing under another name. Its instances get new ids."""
+        self._detector.rename(name, new)
 
     def start_ids_at(self, first: int) -> None:
         """Before the first frame: carry on after the ids of an earlier stream."""

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 State = Literal["online", "offline", "ended"]
 
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 8.0
+_LONGEST_FIRST_PAUSE = 2.0
 _MOST_EVENTS = 1000  # that nobody has taken
 _NO_FIRST_FRAME = {
     "file": "not a video that can be read; none of its frames could be decoded",
@@ -52,9 +53,12 @@ class SourceEvent:
 
 
 class Capture:
-    """Making one reads the first frame, so that a wrong source fails at once. One thread may read it."""
+    """One source's frames, for one thread. Making one reads the first, so that a wrong source fails at once.
 
-    def __init__(self, source: Source, view: int | None, stop: threading.Event) -> None:
+    A camera or a URL is tried until `deadline`, by `time.monotonic`.
+    """
+
+    def __init__(self, source: Source, view: int | None, stop: threading.Event, deadline: float = 0) -> None:
         self.source, self.view, self._stop = source, view, stop
         self.state: State = "online"
         self.events: deque[SourceEvent] = deque(maxlen=_MOST_EVENTS)
@@ -63,7 +67,7 @@ class Capture:
         self.failure: str | None = None
         """Why a file gave fewer frames than it should have."""
         self._next_number = 0
-        self._first = self._connect()
+        self._first = self._connect_by(deadline)
         if source.size and source.size != self._first.size:
             log.warning("%s: gives %d×%d, not the %d×%d asked for.", source.label, *self._first.size, *source.size)
         self.live, self.pixel_aspect = self._reader.live, self._reader.pixel_aspect
@@ -99,6 +103,21 @@ class Capture:
         self.events.append(
             SourceEvent(self.view, label, state, seconds, self._clock(), self.failure, self._next_number)
         )
+
+    def _connect_by(self, deadline: float) -> Decoded:
+        pause = FIRST_PAUSE
+        while True:
+            try:
+                return self._connect()
+            except InputError as error:
+                left = deadline - time.monotonic()
+                if self.source.path or left <= 0:
+                    raise
+                if pause == FIRST_PAUSE:
+                    log.warning("%s. Waiting for it.", error)
+                if self._stop.wait(min(pause, left)):
+                    raise
+            pause = min(2 * pause, _LONGEST_FIRST_PAUSE)
 
     def _connect(self) -> Decoded:
         try:

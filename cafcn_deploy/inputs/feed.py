@@ -16,10 +16,13 @@ _HEARTBEAT = 0.2  # how soon whoever waits for a frame sees that it should stop
 
 
 class Feed:
-    """Entering it opens the sources. Setting `stop` ends the steps. `paced` plays files at their own speed."""
+    """Entering it opens the sources. Setting `stop` ends the steps.
 
-    def __init__(self, sources: Sequence[Source], paced: bool = False) -> None:
-        self._sources, self._paced = _numbered(sources), paced
+    `paced` plays files at their own speed. Cameras and URLs are given `wait` seconds to appear.
+    """
+
+    def __init__(self, sources: Sequence[Source], paced: bool = False, wait: float = 0) -> None:
+        self.sources, self._paced, self._wait = _numbered(sources), paced, wait
         self.stop = threading.Event()
         self.captures: list[Capture] = []
         self.dropped = 0
@@ -27,9 +30,10 @@ class Feed:
         self._changed = threading.Condition()
 
     def __enter__(self) -> "Feed":
+        deadline = time.monotonic() + self._wait
         with ExitStack() as stack:
-            for view, source in enumerate(self._sources):
-                self.captures.append(Capture(source, view if len(self._sources) > 1 else None, self.stop))
+            for view, source in enumerate(self.sources):
+                self.captures.append(Capture(source, view if len(self.sources) > 1 else None, self.stop, deadline))
                 stack.callback(self.captures[-1].close)
             self._readers = ThreadPoolExecutor(len(self.captures), "cafcn-capture")
             stack.callback(self._readers.shutdown)

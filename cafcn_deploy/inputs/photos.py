@@ -48,7 +48,7 @@ class Layers:
         return _on_backdrop(self.colours, self.alpha)
 
 
-def read_header(photo: Path) -> Header:
+def read_header(photo: Path | bytes) -> Header:
     """Read a photo's size without decoding it."""
     with open_image(photo) as image:
         orientation = Image.Image.getexif(image).get(_ORIENTATION, 1)  # PNG's own method decodes the file

@@ -1,4 +1,4 @@
-"""A stream's frame rate, latency and faults, for the status line and the preview."""
+"""A stream's frame rate, latency and faults, for the status line and the live view."""
 
 import time
 from collections import deque
@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from cafcn_deploy.inputs.feed import Feed
+from cafcn_deploy.inputs.frames import Stamp
 from cafcn_deploy.results import FrameResult
 
 _RECENT_FRAMES = 1000
@@ -43,11 +44,11 @@ class Meter:
         self._frames = self._present = 0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_RECENT_FRAMES)
 
-    def add(self, results: Sequence[FrameResult]) -> None:
+    def add(self, stamp: Stamp, results: Sequence[FrameResult]) -> None:
         """Count one frame."""
         self._frames += 1
         self._present += any(result.present for result in results)
-        self._recent.append((time.perf_counter(), results[0].stamp.captured))
+        self._recent.append((time.perf_counter(), stamp.captured))
 
     def stop(self) -> None:
         self._ended = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -42,6 +43,7 @@ class FrameRun:
         self._output, self._feed, self._objects, self._inputs = output, feed, objects, inputs
         self._settings = digest(settings, [(capture.source.label, capture.source.fps) for capture in feed.captures])
         self._folder = OutputFolder(output.root)
+        self._first_classes, self._recording = list(objects) or ["object"], threading.Lock()
 
     def __enter__(self) -> "FrameRun":
         with ExitStack() as stack:
@@ -66,8 +68,10 @@ class FrameRun:
 
     def render(self, frame: Frame, photo: LoadedPhoto, results: Sequence[FrameResult]) -> list[Any]:
         """The part that needs no order, for the worker threads."""
-        name = frame.stamp.name
-        return self._writer.render(Item(photo, results, name, name, self.record.classes, stamp=frame.stamp))
+        name, labels = frame.stamp.name, [result.object or self._first_classes[0] for result in results]
+        if labels != self._first_classes:
+            self._record_steering(labels)
+        return self._writer.render(Item(photo, results, name, name, labels, stamp=frame.stamp))
 
     def write(self, outputs: Sequence[Any], records: Sequence[Record]) -> None:
         self._writer.write(outputs)
@@ -79,10 +83,20 @@ class FrameRun:
         lines = b"".join(map(json_line, records))
         if isinstance(self._results, RotatingResults):
             if self._results.is_full(len(lines)):
-                self._folder.record_run(self.record)  # the numbers are about to leave the file that a restart reads
+                with self._recording:  # the numbers are about to leave the file that a restart reads
+                    self._folder.record_run(self.record)
                 self._results.rotate()
             self._count_past(lines)
         self._results.append(lines)
+
+    def _record_steering(self, labels: Sequence[str]) -> None:
+        """Objects were added or removed on the way, so no later run is a repeat of this one."""
+        with self._recording:
+            new = [label for label in labels if label not in self.record.classes]
+            if new or self.record.inputs is not None:
+                self.record.classes.extend(new)
+                self.record.inputs = None
+                self._folder.record_run(self.record)
 
     def _begin(self) -> None:
         folder, last = self._folder, self._folder.last_run()
@@ -93,7 +107,7 @@ class FrameRun:
         paths = [capture.source.path for capture in self._feed.captures]
         files = [path for path in paths if path]
         inputs = digest(sorted(save), [_source_digest(path) for path in files]) if all(paths) else None
-        self.record = RunRecord(self._settings, inputs, sorted(save), classes=list(self._objects) or ["object"])
+        self.record = RunRecord(self._settings, inputs, sorted(save), classes=list(self._first_classes))
         if carried:
             self._carry_on(carried)
         aspects = {capture.view: capture.pixel_aspect for capture in self._feed.captures}
@@ -118,7 +132,7 @@ class FrameRun:
         """Number the frames and the ids on from the history. After a kill, files can be ahead of the lines."""
         numbered = (_NUMBERED_FILE.search(path) for path in self._folder.ledger.entries)
         self.record.next_frame = max([last.next_frame, *(int(match[1]) + 1 for match in numbered if match)])
-        self.record.next_id = last.next_id
+        self.record.next_id, self.record.classes = last.next_id, last.classes
         with suppress(OSError):
             for line in raw_lines(self._folder.root / RESULTS):
                 self._count_past(line)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.inference.session import Notice
+from cafcn_deploy.inference.session import Notice, Session
 from cafcn_deploy.inputs.capture import SourceEvent
 from cafcn_deploy.inputs.feed import Feed
 from cafcn_deploy.inputs.frames import Frame, Step
@@ -28,7 +28,7 @@ from cafcn_deploy.types import Size
 log = logging.getLogger(__name__)
 
 OnFrame = Callable[[Frame, Sequence[FrameResult]], None]
-"""Called with each frame and its result for each object, in order."""
+"""Called with each frame and its result for each object, in order. A source in which nothing is followed has none."""
 _MOST_AHEAD = 16  # steps of a file, each of which holds its frames at full size
 
 
@@ -44,7 +44,8 @@ class _Done(NamedTuple):
 class StreamJob:
     """Masks videos and cameras, which are named as `--video` and `--camera` name them. It can be run once.
 
-    Without an `output`, nothing is written. `paced` plays files at their own speed.
+    Without an `output`, nothing is written. `paced` plays files at their own speed. Cameras and URLs are given
+    `wait` seconds to appear.
     """
 
     def __init__(
@@ -59,8 +60,11 @@ class StreamJob:
         fps: float | None = None,
         smooth: bool = True,
         paced: bool = False,
+        wait: float = 0,
     ) -> None:
         require_positive("--fps", fps)
+        if not wait >= 0:
+            raise InputError(f"--wait must be at least 0, not {wait:g}")
         videos = [videos] if isinstance(videos, str | os.PathLike) else videos
         cameras = [cameras] if isinstance(cameras, str | int) else cameras
         sources = [video_source(os.fspath(video), fps) for video in videos]
@@ -68,9 +72,10 @@ class StreamJob:
         if not sources:
             raise InputError("give at least one video or camera")
         self._output, self._smooth, self._count = output, smooth, len(sources)
-        self.targets, self.feed = Targets(references, follow), Feed(sources, paced)
+        self.targets, self.feed = Targets(references, follow), Feed(sources, paced, wait)
         if self.targets.marks and len(sources) > 1:
             raise InputError("--follow marks the first frame of one source, but there are several")
+        self._last_objects: dict[int | None, list[str | None]] = {}
         self.meter: Meter | None = None
         """The frame rate, the latency and the faults, once the sources are open."""
 
@@ -84,8 +89,12 @@ class StreamJob:
         on_record: OnRecord | None = None,
         on_frame: OnFrame | None = None,
         on_start: Callable[[Meter], None] | None = None,
+        on_session: Callable[[Session], None] | None = None,
     ) -> Summary:
-        """Run until the files end or `stop` is called. Nothing is written until every source has given a frame."""
+        """Run until the files end or `stop` is called. Nothing is written until every source has given a frame.
+
+        `on_session` is given the session before the sources open. Any thread may then `follow` and `unfollow` with it.
+        """
         if self.meter:
             raise InputError("this StreamJob has run; make another")
         if not self.targets and self._count > predictor.capacity:
@@ -93,9 +102,16 @@ class StreamJob:
         session = predictor.session(self.targets.encode(predictor), smooth=self._smooth)
         for name, mark in self.targets.marks.items():
             session.follow(name, mark)
+        if on_session:
+            on_session(session)
         summary = Summary()
         with ExitStack() as stack:
-            feed = stack.enter_context(self.feed)
+            try:
+                feed = stack.enter_context(self.feed)
+            except InputError:
+                if self.feed.stop.is_set():  # while it waited for a camera
+                    return Summary(interrupted=True)
+                raise
             files = stack.enter_context(self._open_output(predictor, self._output)) if self._output else None
             if not self.targets and self._count == 1:
                 log.info(
@@ -115,16 +131,17 @@ class StreamJob:
             ahead = predictor.threads if feed.live else min(4 * predictor.threads, _MOST_AHEAD)
             steps = self._steps(files.record.next_frame if files else 0)
             for done in stack.enter_context(closing(session.run(steps, finish, ahead))):
+                records = [*self._removals(done.frame, done.results), *done.records] if done.frame else done.records
                 if files and done.frame:
-                    files.write(done.outputs, done.records)
+                    files.write(done.outputs, records)
                 elif files:
-                    files.append(done.records)
+                    files.append(records)
                 if done.frame:
-                    meter.add(done.results)
+                    meter.add(done.frame.stamp, done.results)
                 if done.frame and on_frame:
                     on_frame(done.frame, done.results)
                 if on_record:
-                    for record in done.records:
+                    for record in records:
                         on_record(record)
             summary.interrupted = feed.stop.is_set() and not feed.live
             meter.stop()
@@ -132,6 +149,12 @@ class StreamJob:
         summary.done, summary.present = figures.frames, figures.present
         summary.failed = sum(capture.failure is not None for capture in feed.captures)
         return summary
+
+    def _removals(self, frame: Frame, results: Sequence[FrameResult]) -> list[Record]:
+        """A line for each object whose lines end here. Without it, a reader would be left at `present: true`."""
+        before = self._last_objects.get(frame.stamp.view, ())
+        now = self._last_objects[frame.stamp.view] = [result.object for result in results]
+        return [{"object": name, "state": "removed"} | frame.stamp.as_record() for name in before if name not in now]
 
     def _open_output(self, predictor: Predictor, output: Output) -> FrameRun:
         settings = digest(predictor_digest(predictor), self.targets.digest, self._smooth)

@@ -35,10 +35,13 @@ def overlay(photo: Pixels, mask: Pixels) -> Pixels:
     return picture
 
 
-def draw_results(photo: Pixels, results: Sequence[Result], names: bool = True) -> Pixels:
-    """Each object tinted in its colour, and named if it has a name. `photo` may be at any scale."""
+def draw_results(
+    photo: Pixels, results: Sequence[Result], names: bool = True, places: Sequence[int] | None = None
+) -> Pixels:
+    """Each object tinted in the colour of its place, and named if it has a name. `photo` may be at any scale."""
     picture, size = _dimmed(photo), (photo.shape[1], photo.shape[0])
-    for index, result in enumerate(results):
+    placed = list(zip(places or range(len(results)), results, strict=True))
+    for index, result in placed:
         if not result.soft_mask.pixels.any():
             continue
         if size == result.size:
@@ -46,11 +49,11 @@ def draw_results(photo: Pixels, results: Sequence[Result], names: bool = True) -
             _tint(picture[slices(place)], patch, colour_of(index))
         else:
             _tint(picture, result.soft_mask.resized(size), colour_of(index))
-    height, scale = max(_CAPTION, min(size) // 24), size[0] / results[0].size[0]
-    for index, result in enumerate(results):
+    height = max(_CAPTION, min(size) // 24)
+    for index, result in placed:
         if names and result.object is not None:
             for instance in result.instances:
-                x, y = round(instance.box[0] * scale), round(instance.box[1] * scale) - height
+                x, y = instance.box[0] * size[0] // result.size[0], instance.box[1] * size[1] // result.size[1] - height
                 draw_text(picture, result.object, (x, y), height, (0, 0, 0), colour_of(index))
     return picture
 
@@ -101,7 +104,7 @@ def tile(picture: Picture, results: Sequence[Result], name: str) -> Pixels:
 def describe(results: Sequence[Result]) -> str:
     """The scores of the objects that were found, or the best score of those that were not."""
     found = [f"{result.object or ''} {result.score:.2f}".strip() for result in results if result.present]
-    return ", ".join(found) or f"absent {max(result.score for result in results):.2f}"
+    return ", ".join(found) or f"absent {max((result.score for result in results), default=0):.2f}"
 
 
 def contact_sheet(tiles: Sequence[Pixels]) -> Pixels:

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from cafcn_deploy.results import Result
+from cafcn_deploy.soft_mask import above, slices
 from cafcn_deploy.types import Array, Box, Size
 
 
@@ -17,6 +19,14 @@ def encode_rle(crop: Array, box: Box, size: Size) -> dict[str, Any]:
     places = places[(repeats == 1) & (places < width * height)]
     counts = np.diff(places, prepend=0, append=width * height)
     return {"size": [height, width], "counts": _compress(counts)}
+
+
+def mask_rle(result: Result) -> dict[str, Any]:
+    """The pixels that count toward the result's `area`."""
+    if result.box is None:
+        return encode_rle(np.zeros((1, 1), bool), (0, 0, 1, 1), result.size)
+    patch, place = result.soft_mask.patch()
+    return encode_rle(above(patch[slices(result.box, place)], result.threshold).view(bool), result.box, result.size)
 
 
 def _compress(counts: Array) -> str:

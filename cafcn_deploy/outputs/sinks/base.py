@@ -25,7 +25,7 @@ class Context:
     objects: Sequence[str]
     """The names of the objects that are searched for, in the order of their results. Empty without references."""
     classes: list[str]
-    """The labels' classes. A watch adds to them."""
+    """The labels' classes. A watch adds to them, and so does a stream that is steered."""
     image_root: Path
     """The folder to which an item's `file_name` is relative."""
     live: bool = False

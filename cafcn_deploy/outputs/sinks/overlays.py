@@ -28,7 +28,9 @@ class Overlays(Sink[tuple[Stamp, Pixels] | None]):
 
     def render(self, item: Item) -> tuple[Stamp, Pixels] | None:
         layers = item.photo.layers
-        overlay = render.draw_results(layers.visible, item.results)
+        # In a stream, an object keeps its colour when another is removed.
+        places = [self.context.classes.index(label) for label in item.labels] if item.stamp else None
+        overlay = render.draw_results(layers.visible, item.results, places=places)
         if item.stamp:
             return item.stamp, overlay
         self.folder.write(

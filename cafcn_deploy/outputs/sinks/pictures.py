@@ -16,7 +16,7 @@ from cafcn_deploy.types import Size
 
 
 class _ObjectPictures(Sink[None]):
-    """A file for each picture and object. With several objects, each has a subfolder."""
+    """A file for each picture and object. Each object has a subfolder, unless the run began with it alone."""
 
     suffix: ClassVar[str]
 
@@ -32,7 +32,8 @@ class _ObjectPictures(Sink[None]):
             self.folder.write(self._path(result.object, item.stem), self.encode(item.photo, result), item.group)
 
     def _path(self, name: str | None, stem: str) -> str:
-        folder = f"{self.subfolder}/{name}" if len(self.context.objects) > 1 else self.subfolder
+        alone = len(self.context.objects) <= 1 and name in (None, *self.context.objects)
+        folder = self.subfolder if alone else f"{self.subfolder}/{name}"
         return f"{folder}/{stem}{self.suffix}"
 
 

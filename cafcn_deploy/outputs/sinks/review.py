@@ -49,7 +49,7 @@ class Review(Sink[tuple[str, bytes]]):
         Image.fromarray(picture).save(jpeg := io.BytesIO(), "JPEG", quality=_QUALITY, optimize=True)
         source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
         found = [trust(result) for result in item.results if result.present]
-        value = min(found) if found else max(result.score for result in item.results)
+        value = min(found) if found else max((result.score for result in item.results), default=0)
         note = render.describe(item.results) + (f" · trust {value:.2f}" if found else "")
         image = f'<img alt="" loading="lazy" src="{source}">'
         return item.group, _figure("found" if found else "absent", value, image, item.name, note)
