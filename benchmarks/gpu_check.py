@@ -67,6 +67,7 @@ PARTS = {
     "tensorrt-tests": Part(contract("tensorrt and not fp32"), ("pytest", "pycuda"), seconds=240),
     "kernel-timing": Part(timing("kernel"), ("torch", "cuda"), seconds=45),
     "torch-timing": Part(timing("gpu_model"), TORCH),
+    "matcher-timing": Part(timing("gpu_model", "--matcher"), TORCH),
     "tensorrt-timing": Part(timing("gpu_model", "--backend", "tensorrt"), TENSORRT, seconds=240),
     "rtx-timing": Part(timing("gpu_model", "--backend", "tensorrt-rtx"), RTX),
 }

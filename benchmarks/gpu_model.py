@@ -49,10 +49,12 @@ def eager_call(bundle: Bundle, pixels: Pixels) -> Callable[[int], object]:
     """With PyTorch's defaults, under which cuDNN may use TF32."""
     import torch
 
+    from cafcn_training.models.shipped import MatcherGraphs
     from cafcn_training.runs import load_network
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
     network = load_network(bundle.folder)[0].requires_grad_(False).to(device)
+    network = MatcherGraphs(network) if bundle.prefix else network
     summaries = network.encode(torch.from_numpy(pixels).to(device))[0].cpu().numpy()
     bank = network.make_bank(*(torch.from_numpy(x).to(device) for x in pad_bank(summaries, bundle.manifest).values()))
     weights = torch.from_numpy(reference_weights(len(pixels), range(len(pixels)), bundle.manifest)).to(device)
@@ -88,8 +90,7 @@ def opened(bundle: Bundle, variant: Variant, folder: Path) -> "closing[Backend]"
     return closing(runtime(variant.backend).load(folder, variant, bundle, threads=1))
 
 
-def measure(name: str, model: str, save: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
-    bundle = open_bundle(model)
+def measure(name: str, bundle: Bundle, save: Callable[[dict[str, Any]], object]) -> dict[str, Any]:
     groups, variants = probe_groups(bundle.manifest.input_size), runtime(name).variants()
     pixels = groups[0]
     variant = max(variants, key=lambda one: (one.precision == "fp16", one.attention == "plugin"))
@@ -128,11 +129,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="torch", choices=["torch", "tensorrt", "tensorrt-rtx"])
     parser.add_argument("--model", default="edge")
+    parser.add_argument("--matcher", action="store_true", help="time the model's matcher, and not its group graphs")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here")
     options = parser.parse_args()
-    report = measure(
-        options.backend, options.model, lambda found: options.json and options.json.write_text(json.dumps(found))
-    )
+    bundle = open_bundle(options.model).matcher if options.matcher else open_bundle(options.model)
+    if bundle is None:
+        raise SystemExit(f"{options.model} has no matcher.")
+    report = measure(options.backend, bundle, lambda found: options.json and options.json.write_text(json.dumps(found)))
     if report["faults"]:
         raise SystemExit(f"The engine fails its check: {'; '.join(report['faults'])}")
 

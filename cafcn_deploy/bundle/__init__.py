@@ -37,6 +37,11 @@ class Bundle:
             return None
         return Bundle(self.folder, matcher_manifest(self.manifest))
 
+    @property
+    def parts(self) -> "list[Bundle]":
+        """Itself, and its matcher if it has one. Each needs an engine."""
+        return [self, self.matcher] if self.matcher else [self]
+
     def verified(self, name: str) -> Path:
         if name in self.manifest.downloads:
             return fetch(self.manifest.downloads[name])

@@ -10,7 +10,7 @@ WEIGHTS = "weights.safetensors"
 RANGES = "ranges.json"
 RECIPE = "recipe.json"
 MATCHER = "matcher-"
-"""Goes before the names of the matcher's graphs, ranges and engine."""
+"""Goes before the names of the matcher's graphs and ranges."""
 ENGINE_FOLDER = "engine"
 """Where `build-engine --out` puts the engine, beside a copy of its bundle."""
 

@@ -1,5 +1,6 @@
 """`cafcn-deploy build-engine`."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,6 +11,8 @@ from cafcn_deploy.cli import options
 from cafcn_deploy.cli.terminal import printable, say
 
 if TYPE_CHECKING:
+    from cafcn_deploy.backends.base import Variant
+    from cafcn_deploy.bundle import Bundle
     from cafcn_deploy.engine.build import Trial
 
 
@@ -30,22 +33,27 @@ def command(
     from cafcn_deploy.bundle import open_bundle
     from cafcn_deploy.bundle.manifest import ENGINE_FOLDER
     from cafcn_deploy.engine.cache import build_engine
-    from cafcn_deploy.engine.package import package_engine
+    from cafcn_deploy.engine.package import package_engines
     from cafcn_deploy.engine.record import EngineOptions
 
     bundle, wanted = open_bundle(model), EngineOptions(backend, precision, attention)
     if out is None and (bundle.folder / ENGINE_FOLDER).exists():
         out = bundle.folder  # its own engine would otherwise go on being used
     if out:
-        engine = package_engine(bundle, wanted, calibration, _report, out)
+        engines = package_engines(bundle, wanted, calibration, _report, out)
     else:
-        engine = build_engine(bundle, wanted, calibration, _report)
-    print(printable(f"Chose {engine.record.variant}: {out or engine.folder}"))
-    if reason := why_unavailable(engine.record.variant.backend):
+        engines = [build_engine(part, wanted, calibration, partial(_report, part)) for part in bundle.parts]
+    for part, engine in zip(bundle.parts, engines, strict=True):
+        print(printable(f"Chose {_title(part, engine.record.variant)}: {out or engine.folder}"))
+    if reason := why_unavailable(engines[0].record.variant.backend):
         say(f"`run` does not use this engine here, because {reason}.")
 
 
-def _report(trial: "Trial") -> None:
+def _title(part: "Bundle", variant: "Variant") -> str:
+    return f"{variant} for the matcher" if part.prefix else str(variant)
+
+
+def _report(part: "Bundle", trial: "Trial") -> None:
     facts = []
     if engine := trial.engine:
         facts.append(f"{engine.size / 1e6:6.1f} MB")
@@ -56,4 +64,4 @@ def _report(trial: "Trial") -> None:
             facts.append(f"latency {engine.record.milliseconds:7.2f} ms")
     if trial.failure:
         facts.append(f"FAILED: {trial.failure}")
-    print(printable(f"{trial.variant!s:<29} " + "   ".join(facts)), flush=True)
+    print(printable(f"{_title(part, trial.variant):<33} " + "   ".join(facts)), flush=True)

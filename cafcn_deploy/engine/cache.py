@@ -19,9 +19,8 @@ import msgspec
 from cafcn_deploy.backends import RUNTIMES, installed, why_unavailable
 from cafcn_deploy.backends.cuda.gpu import find_gpu, gpu_setup
 from cafcn_deploy.bundle import Bundle
-from cafcn_deploy.bundle.manifest import ENGINE_FOLDER
 from cafcn_deploy.engine.messages import CALIBRATED
-from cafcn_deploy.engine.record import Engine, EngineOptions, read_engine
+from cafcn_deploy.engine.record import Engine, EngineOptions, packaged_folder, read_engine
 from cafcn_deploy.errors import BackendError, OutputError
 from cafcn_deploy.files import cache_folder, write_whole
 
@@ -89,7 +88,7 @@ def _usable(bundle: Bundle, options: EngineOptions, home: Path) -> Engine | None
 
 
 def _chosen(bundle: Bundle, options: EngineOptions, home: Path) -> Engine | None:
-    engines = read_engine(bundle.folder / ENGINE_FOLDER), _follow(home, _explicit_name(options))
+    engines = read_engine(packaged_folder(bundle, bundle.folder)), _follow(home, _explicit_name(options))
     return next((engine for engine in engines if engine and _suits(engine, options)), None)
 
 

@@ -12,7 +12,7 @@ from cafcn_deploy import __version__
 from cafcn_deploy.backends import runtime
 from cafcn_deploy.backends.base import Backend, Variant
 from cafcn_deploy.bundle import Bundle
-from cafcn_deploy.bundle.manifest import FileName
+from cafcn_deploy.bundle.manifest import ENGINE_FOLDER, FileName
 from cafcn_deploy.engine.check import Agreement
 from cafcn_deploy.errors import BackendError
 
@@ -90,6 +90,11 @@ class Engine:
         """Itself, once its record is written into its folder."""
         (self.folder / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(self.record)))
         return self
+
+
+def packaged_folder(bundle: Bundle, root: Path) -> Path:
+    """Where the engine lies in a model's folder. The matcher's is inside the group's."""
+    return root / ENGINE_FOLDER / ("matcher" if bundle.prefix else "")
 
 
 def read_engine(folder: Path) -> Engine | None:

@@ -33,9 +33,9 @@ def variants_here():
     return found
 
 
-def opened(variant, folder):
-    write_engine(BUNDLE, variant, folder)
-    return closing(runtime(variant.backend).load(folder, variant, BUNDLE, THREADS))
+def opened(variant, folder, bundle=BUNDLE):
+    write_engine(bundle, variant, folder)
+    return closing(runtime(variant.backend).load(folder, variant, bundle, THREADS))
 
 
 @pytest.fixture(scope="module")
@@ -105,3 +105,16 @@ def test_the_caller_owns_what_it_gets(backend, pixels):
         assert array.dtype == np.float32 and len(array) == 1 and np.isfinite(array).all()
         np.testing.assert_array_equal(array, copy)
     np.testing.assert_array_equal(backend.decode(features, bank, weights).mask, arrays[1])
+
+
+@pytest.fixture(scope="module")
+def expected_matches(tmp_path_factory):
+    with opened(Variant("onnxruntime", "fp32"), tmp_path_factory.mktemp("reference"), BUNDLE.matcher) as backend:
+        return predict(backend, BUNDLE.matcher.manifest, GROUPS[-2:])
+
+
+def test_runs_the_matcher(variant, expected_matches, tmp_path):
+    with opened(variant, tmp_path, BUNDLE.matcher) as backend:
+        found = predict(backend, BUNDLE.matcher.manifest, GROUPS[-2:], backend.batch_size)
+    agreement = compare(expected_matches, found)
+    assert not agreement.faults() and agreement.difference <= TIGHTER.get(variant.precision, 1)

@@ -74,6 +74,7 @@ def test_run_uses_the_last_explicit_build(built, cli, cups, tmp_path):
     done = cli("run", "--group", cups, "--out", tmp_path / "masks")
     assert "onnxruntime fp16" in done.stderr and "Building" not in done.stderr
     assert obtain_engine(EDGE, EngineOptions(precision="fp32")).record.variant == REFERENCE
+    assert obtain_engine(EDGE.matcher, EngineOptions()).record.variant == Variant("onnxruntime", "fp16")
 
 
 @pytest.mark.parametrize(
@@ -117,8 +118,9 @@ def test_an_engine_that_disagrees_is_not_kept(built, monkeypatch):
 
 def test_out_runs_without_a_cache_and_leaves_the_cache_alone(home, cli, tmp_path):
     cli("build-engine", "--backend", "openvino", "--precision", "fp32", "--out", tmp_path / "out")
-    assert obtain_engine(open_bundle(tmp_path / "out"), EngineOptions()).folder == tmp_path / "out/engine"
-    assert not home.exists()
+    found = [obtain_engine(part, EngineOptions()).folder for part in open_bundle(tmp_path / "out").parts]
+    assert found == [tmp_path / "out/engine", tmp_path / "out/engine/matcher"]
+    assert not home.parent.exists()
 
 
 def test_out_replaces_neither_another_model_nor_other_files(built, cli):

@@ -93,6 +93,13 @@ def test_a_build_that_stops_keeps_its_finished_graphs(tmp_path, caplog):
     assert [message.split(": ")[1] for message in caplog.messages[-2:]] == ["reusing the bank", "building the bank"]
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
+def test_builds_the_matcher(precision, tmp_path):
+    build(EDGE.matcher, precision, tmp_path)
+    ports = json.loads((tmp_path / "ports.json").read_text())
+    assert set(ports["bank"]["inputs"]) == {"cells", "prior", "hints"}
+
+
 def test_builds_large(tmp_path):
     try:
         build(open_bundle("large"), "fp16", tmp_path)
@@ -132,16 +139,22 @@ def test_its_graphs_pass_the_check_on_a_cpu(precision):
     assert not compare(predictions(load_graphs(EDGE)), predictions(graphs)).faults()
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
-def test_the_plugin_gets_the_types_that_it_takes(precision):
-    decoder = lower(EDGE, Variant(RTX, precision, "plugin"))["decoder"]
+@pytest.mark.parametrize(("part", "precision"), [(0, "fp32"), (0, "fp16"), (1, "fp16"), (1, "int8")])
+def test_the_plugin_gets_the_types_that_it_takes(part, precision):
+    decoder = lower(EDGE.parts[part], Variant(RTX, precision, "plugin"))["decoder"]
     onnx.checker.check_model(decoder)
     assert not decoder.functions and not qdq_faults(decoder)
-    (node,) = (node for node in decoder.graph.node if node.op_type == "CoAttention")
-    assert {item.name: item.s for item in node.attribute} == {"plugin_version": b"1", "plugin_namespace": b"cafcn"}
-    types = {v.name: v.type.tensor_type.elem_type for v in onnx.shape_inference.infer_shapes(decoder).graph.value_info}
+    nodes = [node for node in decoder.graph.node if node.op_type == "CoAttention"]
     narrow = TensorProto.FLOAT16 if precision == "fp16" else TensorProto.FLOAT
-    assert [types.get(name, TensorProto.FLOAT) for name in node.input] == [narrow] * 3 + [TensorProto.FLOAT] * 2
+    # Types are not inferred through a plugin, so each one's output is declared.
+    decoder.graph.value_info.extend(onnx.helper.make_tensor_value_info(n.output[0], narrow, None) for n in nodes)
+    graph = onnx.shape_inference.infer_shapes(decoder).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in (*graph.input, *graph.value_info)}
+    types |= {tensor.name: tensor.data_type for tensor in graph.initializer}
+    assert len(nodes) == (5 if part else 1)
+    for node in nodes:
+        assert {item.name: item.s for item in node.attribute} == {"plugin_version": b"1", "plugin_namespace": b"cafcn"}
+        assert [types[name] for name in node.input] == [narrow] * 3 + [TensorProto.FLOAT] * 2
 
 
 def test_the_parser_finds_the_plugin_for_the_node(tmp_path):

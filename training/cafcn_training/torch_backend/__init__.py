@@ -55,4 +55,5 @@ def _runner(bundle: Bundle, variant: Variant, routes: dict[str, str], threads: i
         network, _ = load_network(bundle.folder)
     on_gpu = torch.cuda.is_available()
     device = CudaDevice() if on_gpu else HostDevice()
-    return DeviceRunner(device, lambda: NetworkPrograms(network, variant, routes, on_gpu), threads)
+    matcher = bundle.manifest if bundle.prefix else None
+    return DeviceRunner(device, lambda: NetworkPrograms(network, variant, routes, on_gpu, matcher), threads)

@@ -29,9 +29,11 @@ def _fuse_children(parent: nn.Module, dtype: torch.dtype, tuner: Tuner) -> None:
     for index, (name, conv) in enumerate(children):
         if type(conv) is not nn.Conv2d or conv.padding_mode != "zeros" or isinstance(conv.padding, str):
             continue
-        weight: Tensor = conv.weight
-        bias: Tensor | None = conv.bias
-        later, relu = children[index + 1 :], False
+        weight: Tensor = conv.weight.detach()
+        bias = None if conv.bias is None else conv.bias.detach()
+        # An identity stands where a norm was folded in before.
+        later = [child for child in children[index + 1 :] if not isinstance(child[1], nn.Identity)]
+        relu = False
         if later and isinstance(norm := later[0][1], nn.BatchNorm2d):
             weight, bias = _folded(conv, norm)
             activation = getattr(norm, "act", nn.Identity())  # timm's norms hold theirs

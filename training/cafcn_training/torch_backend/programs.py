@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cafcn_deploy.backends.base import Variant
+from cafcn_deploy.backends.base import Variant, pad_bank
 from cafcn_deploy.backends.cuda.device import BATCH, Launch, Port, Ports
+from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.types import Graph
 from cafcn_training.models.coattention import computed_by
-from cafcn_training.models.network import Network
+from cafcn_training.models.network import Graphs, Network
+from cafcn_training.models.shipped import MatcherGraphs
 from cafcn_training.torch_backend.convolution import Tuner
 from cafcn_training.torch_backend.devices import GPU, bytes_at
 from cafcn_training.torch_backend.fusion import fuse
@@ -21,14 +23,17 @@ Named = dict[str, Tensor]
 
 
 class NetworkPrograms:
-    """It takes the network over, and rewrites it."""
+    """The group's graphs, or the matcher's if given its manifest. It takes the network over, and rewrites it."""
 
-    def __init__(self, network: Network, variant: Variant, routes: dict[str, str], on_gpu: bool) -> None:
+    def __init__(
+        self, network: Network, variant: Variant, routes: dict[str, str], on_gpu: bool, matcher: Manifest | None = None
+    ) -> None:
         self._variant, self._place = variant, GPU if on_gpu else torch.device("cpu")
         self._recorder = Recorder() if on_gpu else None
-        self._network = network.requires_grad_(False).to(self._place)
+        network.requires_grad_(False).to(self._place)
         dtype = torch.float16 if variant.precision == "fp16" else torch.float32
-        fuse(self._network, dtype, Tuner(routes, self._recorder))
+        fuse(network, dtype, Tuner(routes, self._recorder))
+        self._network: Graphs = MatcherGraphs(network) if matcher else network
         side, capacity = network.input_size, network.bank_capacity
         noise = torch.randint(256, (1, side, side, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
         pixels, ones = {"pixels": noise.to(self._place)}, torch.ones(1, capacity, device=self._place)
@@ -37,7 +42,11 @@ class NetworkPrograms:
         with torch.cuda.stream(self._recorder.stream) if self._recorder else ExitStack():
             encoded = self._run("encoder", pixels)
             summary = encoded["summary"]
-            banked = {"summaries": summary[:, None].expand(-1, capacity, *summary.shape[1:]), "valid": ones}
+            if matcher:
+                filled = pad_bank(list(summary.cpu().numpy()), matcher)
+                banked = {name: torch.from_numpy(value).to(self._place) for name, value in filled.items()}
+            else:
+                banked = {"summaries": summary[:, None].expand(-1, capacity, *summary.shape[1:]), "valid": ones}
             bank = self._run("bank", banked)
             features = {name: value for name, value in encoded.items() if name != "summary"} | {"weights": ones}
             maps = self._run("decoder", features | bank)
@@ -85,7 +94,7 @@ class NetworkPrograms:
                 stored = [x.permute(0, 2, 3, 1) if x.ndim == 4 else x for x in features]
                 return {"summary": summary.float()} | {f"features_{index}": x for index, x in enumerate(stored)}
             if graph == "bank":
-                bank = self._network.make_bank(inputs["summaries"], inputs["valid"])
+                bank = self._network.make_bank(*inputs.values())
                 return {f"bank_{index}": x for index, x in enumerate(bank)}
             stored = [x for name, x in inputs.items() if name.startswith("features_")]
             features = tuple(x.permute(0, 3, 1, 2) if x.ndim == 4 else x for x in stored)
