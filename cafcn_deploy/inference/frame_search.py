@@ -32,7 +32,7 @@ class FrameSearch:
     ) -> list[list[Detection]]:
         if not isinstance(self._detector, Search):
             return self._detector.detect(photos)
-        searches = [PictureSearch(self._detector, photo) for photo in photos]
+        searches = self._detector.begin(photos)
         with in_order:
             for search, photo, view in zip(searches, photos, views, strict=True):
                 self._carry_on(search, photo, view)

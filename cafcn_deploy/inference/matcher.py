@@ -1,12 +1,13 @@
 """The matcher's raw steps: encode a window of a picture, label its cells, and decode it against a bank."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cv2
 import numpy as np
 
-from cafcn_deploy.backends.base import Backend
+from cafcn_deploy.backends.base import Backend, Maps
 from cafcn_deploy.bundle.cells import QUARTERS, Memory, quarter_labels
 from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.inference.detection import Detection
@@ -19,14 +20,25 @@ from cafcn_deploy.types import Array, Box, Size
 _LEAST_SPAN = 0.6
 
 
+@dataclass
+class _Batch:
+    """Windows that were encoded together. They are decoded together too, once for each bank."""
+
+    features: Any
+    count: int
+    summaries: Array | None = None
+    decoded: list[tuple[Any, Maps]] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
 class Look:
-    """One encoded window of a picture."""
+    """One encoded window of a picture. It belongs to the thread that made it."""
 
     window: Box
     size: Size
     """The picture's."""
-    features: Any
+    batch: _Batch
+    index: int
 
 
 class Matcher:
@@ -34,21 +46,26 @@ class Matcher:
 
     def __init__(self, backend: Backend, manifest: Manifest) -> None:
         self.backend, self.side = backend, manifest.input_size
-        self._weights = np.ones((1, manifest.bank_capacity), np.float32)
+        self._weights = np.ones((backend.batch_size, manifest.bank_capacity), np.float32)
 
-    def look(self, photo: LoadedPhoto, window: Box | None = None) -> Look:
-        """Encode a window, or else the whole picture."""
-        frame = (0, 0, *photo.size)
-        window = window or frame
-        if window == frame and len(photo.picture.pixels) == self.side:
-            pixels = photo.picture.pixels
-        else:
-            pixels = photo.crop(window, self.side)
-        return Look(window, photo.size, self.backend.encode(pixels[None]))
+    def look(self, photo: LoadedPhoto, window: Box) -> Look:
+        return self.looks([(photo, window)])[0]
+
+    def looks(self, parts: Sequence[tuple[LoadedPhoto, Box]]) -> list[Look]:
+        """Encode a window of each photo, in batches as large as the back end takes."""
+        looks = []
+        for start in range(0, len(parts), self.backend.batch_size):
+            chunk = parts[start : start + self.backend.batch_size]
+            pixels = np.stack([photo.crop(window, self.side) for photo, window in chunk])
+            batch = _Batch(self.backend.encode(pixels), len(chunk))
+            looks += [Look(window, photo.size, batch, index) for index, (photo, window) in enumerate(chunk)]
+        return looks
 
     def cells(self, look: Look, mask: Array | None = None) -> Array:
         """The look's cells, labelled by a mask in 0..1 that covers its window."""
-        cells = np.array(self.backend.summaries(look.features)[0], np.float32)
+        if look.batch.summaries is None:
+            look.batch.summaries = self.backend.summaries(look.batch.features)
+        cells = np.array(look.batch.summaries[look.index], np.float32)
         if mask is not None:
             cells[:, -QUARTERS:] = quarter_labels(mask, self.side // 16)
         return cells
@@ -77,6 +94,11 @@ class Matcher:
         return self.backend.make_bank(memory.bank_inputs(following, recent, prior))
 
     def decode(self, look: Look, bank: Any) -> Detection:
-        mask, evidence, attention = self.backend.decode(look.features, bank, self._weights)
-        pixels = np.asarray(cv2.convertScaleAbs(mask[0], alpha=255), np.uint8)
-        return Detection(SoftMask(pixels, look.window, look.size), float(evidence[0]), attention[0].clip(0, 1))
+        batch = look.batch
+        maps = next((maps for used, maps in batch.decoded if used is bank), None)
+        if maps is None:
+            maps = self.backend.decode(batch.features, bank, self._weights[: batch.count])
+            batch.decoded.append((bank, maps))
+        mask, evidence, attention = (values[look.index] for values in maps)
+        pixels = np.asarray(cv2.convertScaleAbs(mask, alpha=255), np.uint8)
+        return Detection(SoftMask(pixels, look.window, look.size), float(evidence), attention.clip(0, 1))

@@ -45,21 +45,23 @@ class Search:
         self.targets = {name: _Target(memory.vectors, matcher.make_bank(memory)) for name, memory in memories.items()}
 
     def detect(self, photos: Sequence[LoadedPhoto]) -> list[list[Detection]]:
-        detections = []
-        for photo in photos:
-            search = PictureSearch(self, photo)
+        searches = self.begin(photos)
+        for search in searches:
             search.scan(search.tiles)
-            detections.append(search.detections)
-        return detections
+        return [search.detections for search in searches]
+
+    def begin(self, photos: Sequence[LoadedPhoto]) -> list["PictureSearch"]:
+        looks = self.matcher.looks([(photo, (0, 0, *photo.size)) for photo in photos])
+        return [PictureSearch(self, photo, whole) for photo, whole in zip(photos, looks, strict=True)]
 
 
 class PictureSearch:
-    """The search of one picture. Making it looks at the whole, and `scan` then seeks what is still missing."""
+    """The search of one picture. Making it decodes the look at the whole, and `scan` then seeks what is still missing."""
 
-    def __init__(self, search: Search, photo: LoadedPhoto) -> None:
+    def __init__(self, search: Search, photo: LoadedPhoto, whole: Look) -> None:
         self._matcher, self._targets, self._photo = search.matcher, search.targets, photo
         self._closer_looks: list[Look] = []
-        whole, misses = self._matcher.look(photo), 0
+        misses = 0
         nothing = SoftMask.whole(np.zeros((self._matcher.side // 2,) * 2, np.uint8), photo.size)
         untried = Detection(nothing, _UNTRIED, np.zeros((self._matcher.side // 16,) * 2, np.float32))
         self.found = dict.fromkeys(self._targets, untried)
@@ -85,8 +87,7 @@ class PictureSearch:
     def scan(self, windows: Sequence[Box]) -> None:
         missing = self.missing
         best: dict[Name, Detection] = {}
-        for window in windows if missing else ():
-            look = self._matcher.look(self._photo, window)
+        for look in self._matcher.looks([(self._photo, window) for window in windows]) if missing else ():
             for name in self._likeliest_first(look, missing)[:_OBJECTS_A_TILE]:
                 seen = self._decode(name, look)
                 best[name] = max(seen, best.get(name, seen), key=lambda one: one.log_odds)

@@ -46,6 +46,8 @@ class LoadedPhoto:
 
     def crop(self, window: Box, side: int) -> Pixels:
         """A window, stretched to a square. A large file is decoded at a smaller scale, if that is sharp enough."""
+        if window == (0, 0, *self.size) and len(self.picture.pixels) == side:
+            return self.picture.pixels
         x, y, width, height = window
         across, down = _MEDIUM_SIDE / self.size[0], _MEDIUM_SIDE / self.size[1]
         undecoded = self._layers is None and isinstance(self.source, str | PathLike | bytes)
