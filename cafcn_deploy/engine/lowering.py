@@ -5,8 +5,6 @@ import msgspec
 from cafcn_deploy.backends import RUNTIMES
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import Bundle
-from cafcn_deploy.bundle.manifest import RANGES
-from cafcn_deploy.engine.probe import training_groups
 from cafcn_deploy.graphs.attention import with_plugin
 from cafcn_deploy.graphs.fp16 import half_outputs, to_fp16
 from cafcn_deploy.graphs.int8 import Ranges, to_int8
@@ -21,10 +19,10 @@ def lower(bundle: Bundle, variant: Variant, ranges: bytes | None = None) -> Grap
         graphs["encoder"] = to_fp16(graphs["encoder"])
         graphs["decoder"] = to_fp16(graphs["decoder"], half_outputs(graphs["encoder"]))
     elif variant.precision == "int8":
-        from cafcn_deploy.engine.calibration import measure_moments
+        from cafcn_deploy.engine.calibration import general_ranges, measure_probe
 
-        decoded = msgspec.json.decode(ranges or bundle.read(RANGES), type=Ranges)
-        moments = measure_moments(graphs, bundle.manifest, training_groups(bundle.manifest.input_size))
+        probed, moments = measure_probe(graphs, bundle.manifest)
+        decoded = msgspec.json.decode(ranges, type=Ranges) if ranges else general_ranges(bundle, probed)
         graphs |= {name: to_int8(graphs[name], decoded[name], for_cpu, moments[name]) for name in HEAVY_GRAPHS}
     graphs |= {name: rewrite_exactly(graphs[name], variant) for name in HEAVY_GRAPHS}
     finish = with_plugin if variant.attention == "plugin" else inline_attention

@@ -12,10 +12,10 @@ from cafcn_deploy.types import Array
 
 _FEWEST_WEIGHTS = 512  # smaller layers are logits and cues: cheap, and the first to suffer
 _LIMIT = 127
-# After a wide ReLU, channels wake rarely, so calibration misses their peaks. Clipping costs more there than rounding.
-_WIDE, _HEADROOM = 256, 2
+# A ReLU's peaks vary widely from picture to picture, and clipping them costs more than coarser steps do.
+_HEADROOM = 1.3
+_WIDE, _WIDE_HEADROOM = 256, 2  # with so many channels, each wakes rarely, and calibration misses its peak
 _GELU_DIP = 0.17  # how far below zero it goes
-_GELU_HEADROOM = 1.3
 
 
 class Range(msgspec.Struct, frozen=True):
@@ -120,12 +120,13 @@ class _Quantiser:
     def _scale_and_zero(self, tensor: str) -> tuple[Array, Array]:
         divisors, signed = self.divisors.get(tensor, np.ones(1)), self.ranges[tensor].signed
         peak = (self.peaks[tensor] / divisors).max()
-        if not signed and len(self.peaks[tensor]) >= _WIDE:
-            peak *= _HEADROOM if self.for_cpu else np.sqrt(_HEADROOM)
+        if not signed:
+            headroom = _WIDE_HEADROOM if len(self.peaks[tensor]) >= _WIDE else _HEADROOM
+            peak *= headroom if self.for_cpu else np.sqrt(headroom)  # signed INT8 has half as many steps to spare
         if not self.for_cpu or (signed and not self._is_gelu(tensor)):
             return np.array(peak / _LIMIT, np.float32), np.zeros((), np.int8)
         below = _GELU_DIP / divisors.min() if signed else 0
-        scale = ((_GELU_HEADROOM if signed else 1) * peak + below) / 255
+        scale = ((_HEADROOM if signed else 1) * peak + below) / 255
         return np.array(scale, np.float32), np.array(min(np.ceil(below / scale), 255), np.uint8)
 
     def _is_gelu(self, tensor: str) -> bool:

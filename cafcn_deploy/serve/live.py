@@ -150,7 +150,10 @@ class LiveView:
         self._screens.release(drawn.picture)
         size = hold.frame.pixels.shape[1::-1]
         x, y, width, height = (round(share * length) for share, length in zip(drawn.box, 2 * size, strict=True))
-        return self._steering.follow(hold, (x, y, width, height), drawn.name)
+        entry = self._steering.follow(hold, (x, y, width, height), drawn.name)
+        # The page's next picture then shows it, and none is drawn in vain.
+        self._screens.wait_for_object(entry.view or 0, entry.name, 2 * _PATIENCE)
+        return entry
 
     async def _followed(self, request: Request) -> Response:
         id_ = request.path_params["id"]

@@ -14,7 +14,7 @@ from cafcn_deploy.serve.responses import Refusal
 
 _SENT_FRAMES = 8  # for each source
 _MOST_HOLDS, _HOLD_SECONDS = 4, 120
-_MOST_SINCE = 4  # each delays the first followed frame by one step of the model
+_MOST_SINCE = 3  # each delays the first followed frame by one step of the model
 
 
 class Shown(NamedTuple):
@@ -79,6 +79,11 @@ class Screens:
             if not sent or sent[-1] is not shown.frame:
                 sent.append(shown.frame)
             return shown
+
+    def wait_for_object(self, view: int, name: str, patience: float) -> None:
+        """Return once the source's newest frame has a result for it, or after `patience` seconds."""
+        with self._changed:
+            self._changed.wait_for(lambda: any(one.object == name for one in self._newest[view].results), patience)
 
     def hold(self, key: str) -> Hold:
         with self._changed:

@@ -68,7 +68,8 @@ def test_fitted_rounding_beats_the_nearest_step_on_unseen_inputs(body, shape):
         """Alike from place to place and from channel to channel, in whole steps, so only the weights are rounded."""
         return (rng.integers(100, 200) + rng.integers(0, 8, extent)).astype(np.float32)
 
-    ranges = {"x": Range(signed=False, peaks=[255.0] * 64)}
+    # With its headroom, a step is 1.
+    ranges = {"x": Range(signed=False, peaks=[255 / 1.3] * 64)}
     moments = {"y": sum(input_moments(model.graph.node[0], shape, picture()) for _ in range(8))}
     x = picture()
     nearest, fitted = (np.std(run(to_int8(model, ranges, True, given), x) - run(model, x)) for given in (None, moments))

@@ -31,7 +31,7 @@ def probe_groups(side: int) -> list[Pixels]:
 
 
 def training_groups(side: int) -> list[Pixels]:
-    """Pictures to fit INT8's rounding on: recoloured collages, so that none of them is in the check."""
+    """Pictures to fit INT8 on: recoloured collages, so that none of them is in the check."""
     sources = _read(sorted(PROBE.glob("**/*.jpg")), side)
     rng = np.random.default_rng(1)
 

@@ -72,7 +72,7 @@ class View {
 
   async showPictures() {
     while (views.includes(this)) {
-      const pause = sleep(PICTURE_MS);
+      const pause = new Promise((done) => setTimeout((this.wake = done), PICTURE_MS));
       const wanted = this.state === "live" || (!this.picture && this.state !== "waiting");
       if (wanted && !this.drag && !document.hidden) await this.fetchPicture().catch(() => sleep(STATE_MS));
       await pause;
@@ -144,6 +144,7 @@ class View {
     await drag.held;
     await steer("POST", "follow", { picture: drag.picture, box });
     this.drag = null;
+    this.wake();
   }
 
   cancelDrag() {

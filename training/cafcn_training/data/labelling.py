@@ -19,6 +19,7 @@ from cafcn_deploy.files import write_whole
 from cafcn_deploy.inputs.photos import read_full, shrink
 from cafcn_deploy.types import Array
 from cafcn_training.models.layers import Normalise
+from cafcn_training.precision import mixed
 
 MODEL, _REVISION = "facebook/sam2.1-hiera-tiny", "de431c4043854a71d8101e17995dfe596bf101a5"
 _SIDE = 512  # half of SAM's own, for a fifth of the time
@@ -82,13 +83,14 @@ class Labeller:
         height, width = pixels.shape[:2]
         corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
         image = Normalise()(torch.from_numpy(shrink(pixels, _SIDE))[None]).to(self.device)
-        embeddings = self._sam.get_image_embeddings(image)
         prompts = torch.from_numpy(corners * _SIDE / np.array([width, height] * 2, np.float32)).to(self.device)
         logits, qualities = [], []
-        for chunk in prompts.split(_BOXES_AT_ONCE):
-            output = self._sam(image_embeddings=embeddings, input_boxes=chunk[None], multimask_output=False)
-            logits += list(output.pred_masks[0, :, 0].cpu().numpy())
-            qualities += output.iou_scores[0, :, 0].tolist()
+        with mixed(self.device):
+            embeddings = self._sam.get_image_embeddings(image)
+            for chunk in prompts.split(_BOXES_AT_ONCE):
+                output = self._sam(image_embeddings=embeddings, input_boxes=chunk[None], multimask_output=False)
+                logits += list(output.pred_masks[0, :, 0].float().cpu().numpy())
+                qualities += output.iou_scores[0, :, 0].tolist()
         masks = []
         for small, (left, top, right, bottom) in zip(logits, corners.round().astype(int).clip(min=0), strict=True):
             mask, box = np.zeros((height, width), np.uint8, order="F"), np.s_[top : bottom + 1, left : right + 1]

@@ -23,6 +23,7 @@ from cafcn_training import runs
 from cafcn_training.data.labelling import Labeller
 from cafcn_training.models import Network
 from cafcn_training.models.similarity import SimilarityNetwork
+from cafcn_training.precision import mixed
 from cafcn_training.recipe import Recipe
 from cafcn_training.train.episode_lessons import EpisodeLessons
 from cafcn_training.train.group_lessons import GroupLessons
@@ -30,8 +31,6 @@ from cafcn_training.train.optimiser import freeze, make_optimiser, set_rate
 
 _CHECKPOINT_SECONDS = 60
 _LOG_STEPS = 10
-# Emulated BF16 is slower than FP32, so a CPU mixes precisions only where it has the instructions.
-_CPU_HAS_BF16 = torch.cpu._is_avx512_bf16_supported()
 
 
 @dataclass(frozen=True)
@@ -213,8 +212,7 @@ class _Trainer:
         set_rate(self.optimiser, recipe.optimiser, progress, epoch)
         if not self.network.training:
             self._start_training()
-        mixed = torch.cuda.is_bf16_supported() if self.device.type == "cuda" else _CPU_HAS_BF16
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=mixed):
+        with mixed(self.device):
             loss: torch.Tensor = self.wrapped(lambda: sum(lessons.loss(rng) for lessons in self.lessons))
         self.optimiser.zero_grad()
         loss.backward()
