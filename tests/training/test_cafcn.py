@@ -103,8 +103,8 @@ def test_the_loss_is_equation_six():
 
 
 def test_the_rate_falls_tenfold_every_fifty_epochs(network):
-    spec = read_recipe("cafcn").optimiser
-    optimiser = make_optimiser(network, spec)
+    recipe = read_recipe("cafcn")
+    spec, optimiser = recipe.optimiser, make_optimiser(network, recipe)
     for epoch, rate in [(49.9, 1e-4), (50, 1e-5), (120, 1e-6)]:
         set_rate(optimiser, spec, 0.5, epoch)
         assert [group["lr"] for group in optimiser.param_groups] == pytest.approx([rate] * len(optimiser.param_groups))

@@ -19,6 +19,10 @@ class Batch:
     """[B, R] of 0 and 1: the pictures of its group that each one is decoded against."""
     banked: Tensor
     """[B, R]: the references, and at times the picture itself, as in a folder that is its own group."""
+    unchanged: tuple[tuple[int, bool] | None, ...] = ()
+    """For a picture that is a whole photo: that photo's number, and whether it is mirrored."""
+    trunk: tuple[Tensor, ...] = ()
+    """The frozen trunk's features, where they are at hand."""
 
     @property
     def present(self) -> Tensor:

@@ -24,6 +24,7 @@ class EdgeSpec(Table, frozen=True, tag_field="kind", tag="edge"):
     width: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] = 192
     deep_blocks: int = 3
     context_blocks: int = 2
+    voter: bool = False
     matcher: bool = False
 
 
@@ -32,6 +33,7 @@ class LargeSpec(Table, frozen=True, tag_field="kind", tag="large"):
     input_size: Annotated[int, msgspec.Meta(ge=64, multiple_of=32)] = 256
     width: Annotated[int, msgspec.Meta(gt=0, multiple_of=16)] = 192
     context_blocks: int = 2
+    voter: bool = False
     matcher: bool = False
 
 
@@ -63,6 +65,12 @@ class Batches(Table, frozen=True):
     grouping: Literal["folder", "lookalike", "gist"] = "folder"
     augment: Literal["flip", "composite"] = "composite"
     held_out: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0.08
+    described_by: str | None = None
+    """The model that tells lookalikes, in place of the teacher."""
+    clutter: Share = 0
+    """The share of groups that are a class of a dataset with instances, such as COCO, drawn evenly."""
+    cached: bool = False
+    """Show those photos only whole or mirrored, so that a frozen trunk's features can be kept."""
 
 
 class Episodes(Table, frozen=True):

@@ -83,29 +83,31 @@ def new_network(spec: NetworkSpec) -> Network:
 
 
 def continued_network(model: str | Path, spec: NetworkSpec) -> Network:
-    """A model's network, to train on. If `spec` adds a matcher, that starts from the group's head."""
+    """A model's network, to train on, with the optional parts that `spec` adds to it."""
     network, recipe = load_network(model)
-    if recipe.network == spec:
-        return network
-    if not isinstance(spec, EdgeSpec | LargeSpec) or recipe.network != msgspec.structs.replace(spec, matcher=False):
+    if _bare(recipe.network) != _bare(spec):
         raise InputError(f"{model}: its network is not the one in the recipe's [network] table")
-    grown = build_network(spec, pretrained=False).eval()
-    assert isinstance(grown, SimilarityNetwork) and grown.matcher is not None
-    grown.load_state_dict(network.state_dict(), strict=False)
-    grown.matcher.inherit(grown.head())
-    return grown
+    if isinstance(spec, EdgeSpec | LargeSpec) and isinstance(network, SimilarityNetwork):
+        network.add_parts(spec)
+    return network.eval()
 
 
-def with_matcher_kept(recipe: Recipe, continued: str | Path | None) -> Recipe:
-    """A model that is continued keeps its matcher. One without a matcher has no use for episodes."""
+def _bare(spec: NetworkSpec) -> NetworkSpec:
+    return msgspec.structs.replace(spec, voter=False, matcher=False) if isinstance(spec, EdgeSpec | LargeSpec) else spec
+
+
+def with_parts_kept(recipe: Recipe, continued: str | Path | None) -> Recipe:
+    """A model that is continued keeps its voter and its matcher. One without a matcher has no use for episodes."""
     spec, earlier = recipe.network, stored_recipe(continued).network if continued else None
-    if isinstance(spec, EdgeSpec | LargeSpec) and (spec.matcher or getattr(earlier, "matcher", False)):
+    if isinstance(spec, EdgeSpec | LargeSpec) and isinstance(earlier, EdgeSpec | LargeSpec):
+        spec = msgspec.structs.replace(spec, voter=spec.voter or earlier.voter, matcher=spec.matcher or earlier.matcher)
+    if isinstance(spec, EdgeSpec | LargeSpec) and spec.matcher:
         if recipe.trains != "head" and recipe.episodes == Episodes():
             raise InputError('the model\'s matcher must learn too: give the recipe [episodes], or trains = "head"')
-        return msgspec.structs.replace(recipe, network=msgspec.structs.replace(spec, matcher=True))
+        return msgspec.structs.replace(recipe, network=spec)
     if recipe.trains == "matcher":
         raise InputError('trains = "matcher" needs matcher = true under [network]')
-    return msgspec.structs.replace(recipe, episodes=Episodes())
+    return msgspec.structs.replace(recipe, network=spec, episodes=Episodes())
 
 
 def stored_recipe(model: str | Path) -> Recipe:

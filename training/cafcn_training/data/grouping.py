@@ -1,6 +1,6 @@
 """Chooses the photos of a training group, and the strangers that are mixed into it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,10 +8,12 @@ import torch
 from cafcn_deploy.types import Array
 from cafcn_training.data.store import Store
 from cafcn_training.models import Network
+from cafcn_training.precision import mixed
 
 _NEIGHBOURS = 24
 _CANDIDATES = 16
 _HARD_SHARE = 0.35
+_VISIBLE_AREA = 0.008  # of the picture: two of the network's cells
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class DrawnGroup:
     members: Array
     strangers: Array
     """Photos of other objects, one for each member; -1 where the data has none."""
+    cluttered: bool = False
+    """Its photos bring their own distractors."""
 
 
 class FolderGrouping:
@@ -26,10 +30,12 @@ class FolderGrouping:
 
     def __init__(self, store: Store, indices: Array) -> None:
         self.indices = indices
-        self.groups = store.groups[indices]
+        self.groups, self.photos = store.groups[indices], store.photos[indices]
 
     def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup:
-        anchor = int(rng.integers(len(self.indices)))
+        return self.around(rng, int(rng.integers(len(self.indices))), size)
+
+    def around(self, rng: np.random.Generator, anchor: int, size: int) -> DrawnGroup:
         members = self.members(rng, anchor, size)
         strangers = self.strangers(rng, anchor, members)
         return DrawnGroup(self.indices[members], np.where(strangers < 0, -1, self.indices[strangers]))
@@ -38,14 +44,37 @@ class FolderGrouping:
         return np.resize(rng.permutation(self.folder_of(anchor)), size)
 
     def strangers(self, rng: np.random.Generator, anchor: int, members: Array) -> Array:
-        outside = np.ones(len(self.indices), bool)
-        outside[self.folder_of(anchor)] = outside[members] = False
-        pool = np.flatnonzero(outside)
+        # A photo that is filed under another class may hold this one too.
+        pool = np.flatnonzero(~np.isin(self.photos, self.photos[np.append(self.folder_of(anchor), members)]))
         return rng.choice(pool, len(members)) if len(pool) else np.full(len(members), -1)
 
     def folder_of(self, anchor: int) -> Array:
         group = self.groups[anchor]
         return np.flatnonzero(self.groups == group) if group >= 0 else np.array([anchor])
+
+
+class ClutterGrouping(FolderGrouping):
+    """Draws a `share` of its groups from the classes of photos with instances, and leaves the rest to `other`.
+
+    A common class comes up little more often than a rare one, and specks come up seldom.
+    """
+
+    def __init__(self, store: Store, indices: Array, other: FolderGrouping | None, share: float) -> None:
+        super().__init__(store, indices)
+        self.other, self.share = other, share
+        self.chances = np.minimum(store.areas[indices] / _VISIBLE_AREA, 1) ** 2 + 1e-6
+        anchors = self.chances / np.bincount(self.groups, self.chances)[self.groups] ** 0.7
+        self.anchors = anchors / anchors.sum()
+
+    def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup:
+        if self.other and rng.random() >= self.share:
+            return self.other.draw(rng, size)
+        return replace(self.around(rng, int(rng.choice(len(self.indices), p=self.anchors)), size), cluttered=True)
+
+    def members(self, rng: np.random.Generator, anchor: int, size: int) -> Array:
+        pool = self.folder_of(anchor)
+        chances = self.chances[pool] / self.chances[pool].sum()
+        return np.resize(rng.choice(pool, min(size, len(pool)), replace=False, p=chances), size)
 
 
 class LookalikeGrouping(FolderGrouping):
@@ -87,12 +116,14 @@ class LookalikeGrouping(FolderGrouping):
 
 
 @torch.no_grad()
-def describe(store: Store, network: Network) -> Array:
-    """A unit vector for each photo's object, with what all objects share taken out."""
+def describe(store: Store, network: Network, indices: Array) -> Array:
+    """A unit vector for the object in each of those photos, with what all objects share taken out."""
     parts = []
-    for start in range(0, len(store), 64):
-        photos = store.take(np.arange(start, min(start + 64, len(store))))
-        with torch.autocast(store.device.type, enabled=store.device.type == "cuda"):
-            parts.append(network.describe((photos[:, :3] * 255).permute(0, 2, 3, 1), photos[:, 3:]))
+    for start in range(0, len(indices), 64):
+        photos = store.take(indices[start : start + 64])
+        with mixed(store.device):
+            parts.append(network.describe((photos[:, :3] * 255).permute(0, 2, 3, 1), photos[:, 3:4]))
     vectors = torch.cat(parts).float()
-    return torch.nn.functional.normalize(vectors - vectors.mean(0)).cpu().numpy()
+    described = np.zeros((len(store), vectors.shape[1]), np.float32)
+    described[indices] = torch.nn.functional.normalize(vectors - vectors.mean(0)).cpu().numpy()
+    return described

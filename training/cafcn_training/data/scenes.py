@@ -33,13 +33,18 @@ class Scenes:
     """[N, 4]: a flat colour, and whether it replaces the back layer's background."""
     reliable: Array
     """[N]: whether the picture holds the group's object."""
+    whole: Array
+    """[N]: whether it is the back layer's photo as it is, or mirrored."""
 
 
-def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array) -> Scenes:
+def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array, cached: bool = False) -> Scenes:
+    """If `cached`, a cluttered group's photos are shown whole."""
     members = np.concatenate([group.members for group in groups])
     strangers = np.concatenate([group.strangers for group in groups])
     count, size = len(members), len(groups[0].members)
     kind = rng.choice(len(_SHARES), count, p=_SHARES)
+    cluttered = np.repeat([group.cluttered for group in groups], size)
+    kind[cluttered & (kind != _STRANGER)] = _PLAIN
     kind[(strangers < 0) & np.isin(kind, (_PASTED, _BESIDE, _STRANGER))] = _PLAIN
     kind[::size][kind[::size] == _STRANGER] = _PLAIN  # every group keeps a member
 
@@ -59,15 +64,20 @@ def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array) ->
     warps[emptied, 0] = _warp(rng, np.full_like(corners, 0.35), corners, np.zeros_like(corners))
 
     backdrops = np.column_stack([rng.random((count, 1)) + rng.normal(0, 0.05, (count, 3)), kind == _CUT_OUT])
+    colours, whole = _colours(rng, count, size), cluttered & cached
+    mirrors = np.sign(warps[whole, 0, 0, 0])
+    warps[whole, 0], colours[whole] = np.eye(2, 3), np.eye(3, 4)
+    warps[whole, 0, 0, 0] = mirrors
     return Scenes(
         photos=photos,
         warps=warps,
-        colours=_colours(rng, count, size),
+        colours=colours,
         is_member=is_member,
         panels=panels,
         pasted=np.isin(kind, (_PASTED, _TWICE)),
         backdrops=backdrops,
         reliable=kind != _STRANGER,
+        whole=whole,
     )
 
 

@@ -11,6 +11,7 @@ from cafcn_training.models.edge import Edge
 from cafcn_training.models.icnet import Icnet
 from cafcn_training.models.large import Large
 from cafcn_training.models.network import Network
+from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.recipe import CafcnSpec, EdgeSpec, IcnetSpec, LargeSpec, NetworkSpec
 
 __all__ = ["Network", "build_network"]
@@ -28,4 +29,6 @@ def build_network(spec: NetworkSpec, pretrained: bool) -> Network:
     network = _NETWORKS[type(spec)](spec, pretrained)
     for attribute, download in network.downloads.items():
         network.get_submodule(attribute).load_state_dict(load_file(fetch(download)))
+    if isinstance(spec, EdgeSpec | LargeSpec) and isinstance(network, SimilarityNetwork):
+        network.add_parts(spec)
     return network

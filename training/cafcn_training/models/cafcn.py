@@ -112,7 +112,13 @@ class Cafcn(Network):
         return self.decode(features, self.make_bank(summaries.flip(0)[:, None], other), other).logits.sigmoid()[:, 0]
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
-        _, (_, _, pool3, pool4, pool5) = self.backbone(self.normalise(pixels))
+        return self._project(self.trunk(self.normalise(pixels)))
+
+    def trunk(self, image: Tensor) -> Tensors:
+        return tuple(self.backbone(image)[1][2:])
+
+    def _project(self, trunk: Tensors) -> tuple[Tensor, Tensors]:
+        pool3, pool4, pool5 = trunk
         x = self.conv3(self.conv2(self.conv1(pool5)))
         return _as_tokens(x), (x, pool4, pool3)
 
@@ -156,7 +162,8 @@ class Cafcn(Network):
         )
 
     def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
-        return weighted_entropy(self.predict(batch).logits, batch.common, batch.present.float())
+        encoded = self._project(batch.trunk) if batch.trunk else None
+        return weighted_entropy(self.predict(batch, encoded).logits, batch.common, batch.present.float())
 
 
 def weighted_entropy(logits: Tensor, truth: Tensor, counted: Tensor) -> Tensor:

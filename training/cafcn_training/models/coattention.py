@@ -35,9 +35,10 @@ def coattention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, weights
         batch = next((t.shape[0] for t in inputs if not isinstance(t.shape[0], int)), query.shape[0])
         shape = (batch, query.shape[1], value.shape[3])
         return torch.onnx.ops.symbolic("cafcn::CoAttention", inputs, dtype=query.dtype, shape=shape, version=1)
-    if operator := _operator.get():
+    if not torch.compiler.is_compiling() and (operator := _operator.get()):
         return operator(*inputs)
-    with torch.autocast(query.device.type, enabled=False):
-        logits = query.float()[:, None] @ key.float().transpose(2, 3) + bias.float()[:, :, None]
-        shares = weights.float() / weights.float().sum(1, keepdim=True).clamp_min(1e-20)
-        return ((logits.softmax(-1) @ value.float()) * shares[:, :, None, None]).sum(1).to(query.dtype)
+    mixed = torch.is_autocast_enabled(query.device.type)
+    q, k, v = (one if mixed else one.float() for one in (query, key, value))
+    logits = (q[:, None] @ k.transpose(2, 3)).float() + bias.float()[:, :, None]
+    shares = weights.float() / weights.float().sum(1, keepdim=True).clamp_min(1e-20)
+    return ((logits.softmax(-1) @ v) * shares[:, :, None, None]).sum(1).to(query.dtype)

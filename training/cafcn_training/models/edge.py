@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cafcn_training.losses import cosine_distance
 from cafcn_training.models import dinov2
 from cafcn_training.models.layers import blocks, conv, double
+from cafcn_training.models.network import Tensors
 from cafcn_training.models.similarity import Extracted, SimilarityNetwork
 from cafcn_training.recipe import EdgeSpec
 
@@ -37,9 +38,13 @@ class Edge(SimilarityNetwork):
         self.context = blocks(spec.width, spec.context_blocks)
         self.imitate = nn.Conv2d(spec.width, dinov2.WIDTH, 1)
 
-    def extract(self, image: Tensor) -> Extracted:
+    def trunk(self, image: Tensor) -> Tensors:
         fine, middle, coarse, deep = self.backbone(image)
-        context = self.context(F.relu(self.lateral(coarse) + double(self.deep(deep))))
+        return fine, middle, F.relu(self.lateral(coarse) + double(self.deep(deep)))
+
+    def finish(self, trunk: Tensors, last_blocks: nn.Module) -> Extracted:
+        fine, middle, coarse = trunk
+        context = last_blocks(coarse)
         return Extracted(fine, middle, context, context, context)
 
     def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:

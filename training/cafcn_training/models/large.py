@@ -10,6 +10,7 @@ from cafcn_deploy.bundle.manifest import Download
 from cafcn_training.models import dinov2
 from cafcn_training.models.edge import pyramid
 from cafcn_training.models.layers import blocks, conv
+from cafcn_training.models.network import Tensors
 from cafcn_training.models.similarity import Extracted, SimilarityNetwork
 from cafcn_training.recipe import LargeSpec
 
@@ -28,13 +29,17 @@ class Large(SimilarityNetwork):
         self.context = blocks(spec.width, spec.context_blocks, kernel=7)
         self.unfold = nn.Sequential(conv(spec.width, 4 * 64), nn.PixelShuffle(2))
 
-    def extract(self, image: Tensor) -> Extracted:
+    def trunk(self, image: Tensor) -> Tensors:
         fine, middle = self.backbone(image)
         taps = self.dinov2(image)
         first, *rest = (project(tap) for project, tap in zip(self.taps, taps, strict=True))
-        context = self.context(F.dropout2d(F.relu(sum(rest, first)), 0.1, self.training))
-        identity = torch.cat([taps[-1].to(context.dtype), context], 1)
-        return Extracted(fine, torch.cat([middle, self.unfold(context)], 1), context, taps[-1], identity)
+        return fine, middle, F.relu(sum(rest, first)), taps[-1].to(first.dtype)
+
+    def finish(self, trunk: Tensors, last_blocks: nn.Module) -> Extracted:
+        fine, middle, coarse, semantic = trunk
+        context = last_blocks(F.dropout2d(coarse, 0.1, self.training))
+        identity = torch.cat([semantic, context], 1)
+        return Extracted(fine, torch.cat([middle, self.unfold(context)], 1), context, semantic, identity)
 
     def anchor_loss(self, extracted: Extracted, embedding: Tensor) -> Tensor:
         """Positions that are alike to DINOv2, background included, stay alike."""

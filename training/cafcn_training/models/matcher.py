@@ -1,7 +1,7 @@
 """The matcher: finds a marked object by co-attention from each position to each of its references' cells.
 
-It reads the same encoder as the group's head, and starts as a copy of that head's decoder with its new branches
-at zero. Like that head, it hands its decoder similarities and never the references' content.
+It reads the same backbone as the group's head, and starts as a copy of that head with its new branches at zero.
+Like that head, it hands its decoder similarities and never the references' content.
 """
 
 import copy
@@ -44,7 +44,9 @@ class Matcher(nn.Module):
         super().__init__()
         fine, middle, context = channels
         wide, medium, _ = widths
-        self.inherited: Any = _inherited(head)
+        self.inherited: Any = nn.ModuleDict(
+            {name: _folded(copy.deepcopy(part)) for name, part in head.items() if name not in ("judge", "voter")}
+        )
         self.detail_from_fine = nn.Conv2d(fine, medium, 2, stride=2)
         self.detail_from_middle = nn.Conv2d(middle, medium, 1)
         self.detail_from_context = nn.Conv2d(context, medium, 1)
@@ -63,13 +65,10 @@ class Matcher(nn.Module):
 
     presence_calibration: Tensor
 
-    def inherit(self, head: nn.ModuleDict) -> None:
-        """Start from the group's head as it is now."""
-        self.inherited.load_state_dict(_inherited(head).state_dict())
-
-    def project(self, maps: Tensors, embedding: Tensor, saliency: Tensor) -> tuple[Tensor, Tensors]:
+    def project(self, fine: Tensor, middle: Tensor, context: Tensor, identity: Tensor) -> tuple[Tensor, Tensors]:
         """A picture's cells [B, cells, D], labelled by saliency until a mask is known, and its features."""
-        own, (fine, middle, context) = self.inherited, maps
+        own = self.inherited
+        embedding, saliency = _rows(unit(own.embed(identity), 1)), own.saliency(context)
         mixed = self.detail_from_fine(fine) + self.detail_from_middle(middle)
         mixed = F.relu(mixed + double(self.detail_from_context(context)))
         detail = unit(self.detail(mixed), 1)
@@ -177,7 +176,7 @@ def _match_finely(detail: Tensor, cells: _Cells, whole: Tensor) -> Tensor:
 def _attend(queries: Tensor, keys: Tensor, cover: Tensor, whole: Tensor) -> Tensor:
     """Co-attention with the labels as its values: from -1 for background to 1 for the object."""
     values = (2 * cover - 1)[:, None].expand(-1, -1, -1, _VALUES)
-    return coattention(queries, keys[:, None], values, cover.transpose(1, 2) * 0, whole)[..., :1]
+    return coattention(queries, keys[:, None], values, torch.zeros_like(cover).transpose(1, 2), whole)[..., :1]
 
 
 def _means(vectors: Tensor, cover: Tensor) -> Tensor:
@@ -209,10 +208,6 @@ def _zero(module: nn.Module) -> nn.Module:
     for parameter in module.parameters():
         nn.init.zeros_(parameter)
     return module
-
-
-def _inherited(head: nn.ModuleDict) -> nn.ModuleDict:
-    return nn.ModuleDict({name: _folded(copy.deepcopy(part)) for name, part in head.items() if name != "judge"})
 
 
 def _folded(module: nn.Module) -> nn.Module:

@@ -37,6 +37,7 @@ class Graphs(Protocol):
 
 class Network(nn.Module, ABC):
     input_size: int
+    normalise: nn.Module
     backbone: nn.Module
     """The pretrained part, which has a learning rate of its own."""
     bank_capacity: ClassVar[int]
@@ -59,6 +60,10 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def loss(self, batch: Batch, teacher: "Network | None") -> Tensor: ...
+
+    def trunk(self, image: Tensor) -> Tensors:
+        """The features of a normalised picture that `Batch.trunk` may stand in for."""
+        raise NotImplementedError
 
     def describe(self, pixels: Tensor, masks: Tensor) -> Tensor:
         """A unit vector for the object under each mask, by which lookalikes are grouped."""

@@ -14,10 +14,11 @@ from cafcn_training.models import consensus
 from cafcn_training.models.layers import Normalise, blocks, conv, double, unit
 from cafcn_training.models.matcher import Matcher
 from cafcn_training.models.network import Decoded, Network, Tensors
+from cafcn_training.models.voter import Voter
 from cafcn_training.recipe import EdgeSpec, LargeSpec
 
 _HEAD = ("consensus", "merge", "first_pass", "coarse", "merge_own", "second_pass", "up_middle", "up_fine", "judge")
-_KEPT = ("keep_context", "keep_middle", "keep_fine")
+_PROJECTIONS = ("context", "embed", "saliency", "keep_context", "keep_middle", "keep_fine")
 _PRESENCE_CUES = 2 * consensus.CUES + 5
 
 
@@ -38,6 +39,8 @@ class SimilarityNetwork(Network):
     bank_capacity = 32
     judges_presence = True
     presence_calibration: Tensor
+    context: nn.Module
+    """The encoder's last blocks."""
 
     def __init__(self, spec: EdgeSpec | LargeSpec, channels: tuple[int, int, int, int], widths: tuple[int, int, int]):
         """`channels` are those of `Extracted`, but for `semantic`; `widths` are the decoder's, from coarse to fine."""
@@ -63,14 +66,32 @@ class SimilarityNetwork(Network):
             nn.BatchNorm1d(_PRESENCE_CUES), nn.Linear(_PRESENCE_CUES, 64), nn.ReLU(), nn.Linear(64, 1)
         )
         self.register_buffer("presence_calibration", torch.tensor([1.0, 0.0]))
-        self.matcher = Matcher(self.head(), (fine, middle, context), widths) if spec.matcher else None
+        self._sizes = (fine, middle, context), widths
+        self.voter: Voter | None = None
+        self.matcher: Matcher | None = None
+
+    def add_parts(self, spec: EdgeSpec | LargeSpec) -> None:
+        """Add the optional parts that it lacks. They start out changing nothing."""
+        if spec.voter and not self.voter:
+            self.voter = Voter()
+        if spec.matcher and not self.matcher:
+            self.matcher = Matcher(self.head(), *self._sizes)
 
     def head(self) -> nn.ModuleDict:
-        """The layers that only groups use. The others are the encoder, which the matcher shares."""
-        return nn.ModuleDict({name: self.get_submodule(name) for name in _KEPT + _HEAD})
+        """The layers that only groups use. The matcher starts from a copy of them, and shares the others."""
+        names = _PROJECTIONS + _HEAD + ("voter",) * bool(self.voter)
+        return nn.ModuleDict({name: self.get_submodule(name) for name in names})
 
     @abstractmethod
-    def extract(self, image: Tensor) -> Extracted: ...
+    def trunk(self, image: Tensor) -> Tensors:
+        """What the group's head and the matcher share."""
+
+    @abstractmethod
+    def finish(self, trunk: Tensors, last_blocks: nn.Module) -> Extracted:
+        """`last_blocks` are `self.context`, or the matcher's own."""
+
+    def extract(self, image: Tensor) -> Extracted:
+        return self.finish(self.trunk(image), self.context)
 
     def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:
         return cosine_distance(own.semantic, taught.semantic)
@@ -85,10 +106,9 @@ class SimilarityNetwork(Network):
     def encode_cells(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
         """The same for the matcher."""
         assert self.matcher is not None
-        extracted = self.extract(self.normalise(pixels))
-        embedding = unit(self.embed(extracted.identity), 1).flatten(2).transpose(1, 2)
-        maps = extracted.fine, extracted.middle, extracted.context
-        return self.matcher.project(maps, embedding, self.saliency(extracted.context))
+        trunk = self.trunk(self.normalise(pixels))
+        fine, middle, context, _, identity = self.finish(trunk, self.matcher.inherited.context)
+        return self.matcher.project(fine, middle, context, identity)
 
     def _project(self, extracted: Extracted) -> tuple[Tensor, Tensors]:
         embedding = unit(self.embed(extracted.identity), 1)
@@ -99,7 +119,7 @@ class SimilarityNetwork(Network):
 
     def make_bank(self, summaries: Tensor, valid: Tensor) -> Tensors:
         with torch.autocast(valid.device.type, enabled=False):
-            return self.consensus.make_bank(summaries.to(valid.dtype), valid)
+            return self.consensus.make_bank(summaries.to(valid.dtype), valid, self.voter)
 
     def decode(self, features: Tensors, bank: Tensors, weights: Tensor) -> Decoded:
         embedding, saliency, context, middle, fine = features
@@ -134,7 +154,7 @@ class SimilarityNetwork(Network):
         return Decoded(logits, presence, as_map(cues[..., :1]).clamp(0, 1), (coarse,))
 
     def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
-        extracted = self.extract(self.normalise(batch.pixels))
+        extracted = self.finish(batch.trunk or self.trunk(self.normalise(batch.pixels)), self.context)
         encoded = self._project(extracted)
         decoded = self.predict(batch, encoded)
         embedding, saliency = encoded[1][:2]
@@ -148,6 +168,8 @@ class SimilarityNetwork(Network):
             + 0.3 * has_strangers * balanced_bce(decoded.presence, present)
             + 10 * self.anchor_loss(extracted, embedding)
         )
+        if self.voter:
+            loss = loss + 0.3 * self._pooling_loss(encoded[0], batch)
         if isinstance(teacher, SimilarityNetwork):
             with torch.no_grad():
                 taught = teacher.extract(teacher.normalise(batch.pixels))
@@ -157,6 +179,17 @@ class SimilarityNetwork(Network):
             loss = loss + 2 * cosine_distance(embedding, lesson[1][0], dim=-1)
             loss = loss + 0.5 * bce_and_iou(decoded.logits, soft, present)
         return loss
+
+    def _pooling_loss(self, summaries: Tensor, batch: Batch) -> Tensor:
+        """How much of each picture's pooled vector comes from outside the group's object."""
+        groups = summaries.float().unflatten(0, (-1, batch.references.shape[1]))
+        with torch.autocast(groups.device.type, enabled=False):
+            logits, _ = self.consensus.agree(groups, torch.ones_like(groups[..., 0, 0]), self.voter)
+        cover = F.adaptive_avg_pool2d(batch.common, self.input_size // 32).flatten(1)
+        inside = (
+            logits.flatten(0, 1).softmax(-1) * (3 * cover / cover.amax(1, True).clamp_min(1e-3)).clamp(max=1)
+        ).sum(1)
+        return -((inside + 0.05).log() * batch.present).mean()
 
     def describe(self, pixels: Tensor, masks: Tensor) -> Tensor:
         semantic = unit(self.extract(self.normalise(pixels)).semantic.float(), 1)

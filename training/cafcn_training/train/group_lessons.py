@@ -1,6 +1,8 @@
 """What the group's head learns from, and is validated on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -11,12 +13,17 @@ from torch import Tensor
 
 from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.types import Array
+from cafcn_training import runs
 from cafcn_training.data.batches import make_batch
 from cafcn_training.data.gist import GistGrouping, describe_scenes
-from cafcn_training.data.grouping import FolderGrouping, LookalikeGrouping, describe
+from cafcn_training.data.grouping import ClutterGrouping, FolderGrouping, LookalikeGrouping, describe
 from cafcn_training.data.store import Store
 from cafcn_training.models import Network
-from cafcn_training.recipe import Batches
+from cafcn_training.models.cafcn import Cafcn
+from cafcn_training.precision import mixed
+from cafcn_training.recipe import Batches, Recipe
+from cafcn_training.train.trunk_cache import TrunkCache
 
 _CALIBRATION_GROUPS = 8
 _GROUPS_AT_ONCE = 8
@@ -26,12 +33,18 @@ _MOST_PICTURES = {"cuda": 4096, "cpu": 512}
 
 class GroupLessons:
     def __init__(
-        self, network: Network, teacher: Network | None, samples: Sequence[Sample], spec: Batches, run: Path
+        self, network: Network, teacher: Network | None, samples: Sequence[Sample], recipe: Recipe, run: Path
     ) -> None:
-        self.network, self.teacher, self.spec = network, teacher, spec
+        self.network, self.teacher, self.spec = network, teacher, recipe.batches
         self.store = Store(samples, network.input_size, next(network.parameters()).device, run)
-        self.training, *self._validation = self._groupings()
-        self.epochs_a_step = spec.groups * spec.group_size / len(self.training.indices)
+        parts = [part for part in self.store.split(self.spec.held_out) if len(part)]
+        self.training, *self._validation = self._groupings(parts)
+        self._sizes = [len(part) for part in parts]
+        self.epochs_a_step = self.spec.groups * self.spec.group_size / self._sizes[0]
+        frozen = recipe.trains == "head" or (isinstance(network, Cafcn) and not recipe.optimiser.backbone_rate)
+        if self.spec.cached and not frozen:
+            raise InputError('cached = true needs trains = "head", or for the kind "cafcn", backbone_rate = 0')
+        self._cache = TrunkCache(lambda pixels: network.trunk(network.normalise(pixels))) if self.spec.cached else None
 
     def calibration_pictures(self) -> Tensor:
         spec = msgspec.structs.replace(self.spec, groups=_CALIBRATION_GROUPS, group_size=8)
@@ -40,39 +53,52 @@ class GroupLessons:
     def loss(self, rng: np.random.Generator) -> Tensor:
         with torch.autocast(self.store.device.type, enabled=False):
             batch = make_batch(rng, self.store, self.training, self.spec)
+        if self._cache:
+            batch = replace(batch, trunk=self._cache.features(batch))
         return self.network.loss(batch, self.teacher)
 
     def validate(self, steps: int) -> dict[str, float]:
         """A short run gets a short validation, of no more pictures than it has trained on."""
         if not self._validation:
             return {}
-        most = max(steps * self.spec.groups * self.spec.group_size, 1)
+        most = min(max(steps * self.spec.groups * self.spec.group_size, 1), self._sizes[1] * _VIEWS_OF_A_PHOTO)
         return _validate(self.network, self.store, self._validation[0], self.spec, most)
 
-    def _groupings(self) -> list[FolderGrouping]:
-        parts = [part for part in self.store.split(self.spec.held_out) if len(part)]
-        if self.spec.grouping == "lookalike":
-            # A trained backbone would describe the photos differently after a resume.
-            describer = self.teacher or self.network
-            if describer is self.network and not describer.downloads:
-                raise InputError('grouping = "lookalike" needs a teacher, or a network with a frozen DINOv2')
-            descriptors = describe(self.store, describer)
-            return [LookalikeGrouping(self.store, part, descriptors) for part in parts]
-        if self.spec.grouping == "gist":
-            descriptors = describe_scenes(self.store)
-            return [GistGrouping(self.store, part, descriptors) for part in parts]
-        return [FolderGrouping(self.store, part) for part in parts]
+    def _groupings(self, parts: list[Array]) -> list[FolderGrouping]:
+        store = self.store
+        cluttered = store.has_instances & (store.groups >= 0) & (self.spec.clutter > 0)
+        make_plain = self._plain_grouping(np.flatnonzero(~cluttered))
+        groupings = []
+        for part in parts:
+            classes, rest = part[cluttered[part]], part[~cluttered[part]]
+            plain = make_plain(rest) if len(rest) else None
+            groupings.append(
+                plain if plain and not len(classes) else ClutterGrouping(store, classes, plain, self.spec.clutter)
+            )
+        return groupings
+
+    def _plain_grouping(self, indices: Array) -> Callable[[Array], FolderGrouping]:
+        store, spec = self.store, self.spec
+        if spec.grouping == "gist":
+            return partial(GistGrouping, store, descriptors=describe_scenes(store))
+        if spec.grouping == "folder" or not len(indices):
+            return partial(FolderGrouping, store)
+        # A trained backbone would describe the photos differently after a resume.
+        describer = runs.load_network(spec.described_by)[0].to(store.device) if spec.described_by else self.teacher
+        if not describer and not self.network.downloads:
+            raise InputError('grouping = "lookalike" needs a teacher, described_by, or a network with a frozen DINOv2')
+        return partial(LookalikeGrouping, store, descriptors=describe(store, describer or self.network, indices))
 
 
 @torch.no_grad()
 def _validate(network: Network, store: Store, grouping: FolderGrouping, spec: Batches, most: int) -> dict[str, float]:
     """Also calibrates presence, since these are the only pictures that the network has not learnt from."""
     spec = msgspec.structs.replace(spec, groups=max(1, min(_GROUPS_AT_ONCE, most // spec.group_size)))
-    pictures = min(len(grouping.indices) * _VIEWS_OF_A_PHOTO, _MOST_PICTURES[store.device.type], most)
+    pictures = min(_MOST_PICTURES[store.device.type], most)
     rng, rows = np.random.default_rng(0), []
     for _ in range(0, pictures, spec.groups * spec.group_size):
         batch = make_batch(rng, store, grouping, spec)
-        with torch.autocast(store.device.type, torch.bfloat16, enabled=store.device.type == "cuda"):
+        with mixed(store.device):
             decoded = network.predict(batch)
         mask = F.interpolate(decoded.logits.float(), batch.common.shape[2:], mode="bilinear") > 0
         truth = batch.common > 0.5

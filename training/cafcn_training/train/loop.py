@@ -106,7 +106,7 @@ def _starting_state(recipe: Recipe, samples: Sequence[Sample], run: Path, init: 
     names = json.dumps([(sample.group, sample.stem) for sample in samples])
     resumed = (run / runs.CHECKPOINT).exists()
     recipe = runs.with_saliency_recorded(recipe, run if resumed else init)
-    recipe = runs.with_matcher_kept(recipe, run if resumed else init)
+    recipe = runs.with_parts_kept(recipe, run if resumed else init)
     labels = hashlib.sha256()
     for path in dict.fromkeys(sample.mask_file for sample in samples):
         labels.update(path.read_bytes() if path else b"")
@@ -146,12 +146,12 @@ class _Trainer:
         self.network = self._placed(network)
         teacher = self._placed(runs.load_network(recipe.teacher)[0]) if recipe.teacher else None
         freeze(self.network, recipe)
-        self.optimiser = make_optimiser(self.network, recipe.optimiser)
+        self.optimiser = make_optimiser(self.network, recipe)
         if resumed:
             runs.restore_optimiser(run, self.optimiser)
         self.lessons: list[GroupLessons | EpisodeLessons] = []
         if recipe.trains != "matcher":
-            self.lessons.append(GroupLessons(network, teacher, samples, recipe.batches, run))
+            self.lessons.append(GroupLessons(network, teacher, samples, recipe, run))
         if recipe.trains != "head" and isinstance(network, SimilarityNetwork) and network.matcher:
             self.lessons.append(EpisodeLessons(network, samples, recipe.episodes, recipe.batches.held_out, run))
         self.wrapped: nn.Module = _Objective(self.network)

@@ -51,7 +51,9 @@ def play(network: SimilarityNetwork, episodes: Sequence[Episode], rng: np.random
         labels = tensor([bank.quarter_labels(mask, grid) for mask in masks])
         return torch.cat([cells[..., : -bank.QUARTERS].float(), labels], -1)
 
-    references = [labelled(network.encode_cells(tensor(one.references))[0], one.marks) for one in episodes]
+    shown = network.encode_cells(tensor([pixels for one in episodes for pixels in one.references]))[0]
+    marked_cells = labelled(shown, [mark for one in episodes for mark in one.marks])
+    references = marked_cells.split([len(one.marks) for one in episodes])
     vectors = [bank.object_vectors(cells.detach().cpu().numpy()) for cells in references]
     packed = [_packed(cells, bank.REFERENCE_CELLS) for cells in references]
     seen: list[_Seen | None] = [None] * len(episodes)

@@ -22,8 +22,11 @@ def freeze(network: Network, recipe: Recipe) -> None:
         (network.matcher if network.matcher and recipe.trains == "matcher" else network.head()).requires_grad_()
 
 
-def make_optimiser(network: Network, spec: Optimiser) -> torch.optim.Optimizer:
-    pretrained = {id(parameter) for parameter in network.backbone.parameters()}
+def make_optimiser(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
+    spec, gentle = recipe.optimiser, [network.backbone]
+    if recipe.trains != "all":  # what a head has of the encoder would soon forget the things that it is not shown
+        gentle = [part for name, part in network.named_modules() if name.split(".")[-1] in ("context", "embed")]
+    pretrained = {id(parameter) for part in gentle for parameter in part.parameters()}
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for parameter in network.parameters():
         if parameter.requires_grad:
