@@ -42,6 +42,12 @@ class CafcnSpec(Table, frozen=True, tag_field="kind", tag="cafcn"):
     merging: bool = True
     batch_norm: bool = False
     """Normalise conv 1 to 6 while training. `export` folds it away, which leaves the paper's layers."""
+    sharpness: Rate = 0
+    """If set, an affinity is a cosine times this, in place of the plain product."""
+    local_start: bool = False
+    """Start the 7×7 layers at their centres, and co-attention as what a position and its matches do not share."""
+    narrowing: Literal[1, 2, 4, 8] = 1
+    """Divides every layer's channels. Above 1, VGG16 starts from random weights."""
 
 
 class IcnetSpec(Table, frozen=True, tag_field="kind", tag="icnet"):

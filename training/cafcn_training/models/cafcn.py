@@ -11,17 +11,20 @@ from cafcn_training.models.network import Decoded, Network, Tensors
 from cafcn_training.models.vgg import Vgg16
 from cafcn_training.recipe import CafcnSpec
 
-_WIDTH, _GRID = 256, 7
+_WIDTH, _AFFINITY_WIDTH, _GRID = 256, 32, 7
 _POSITIONS = _GRID**2
 _ETA = 0.3
 
 
-def _layer(inputs: int, outputs: int, kernel: int, batch_norm: bool) -> nn.Sequential:
-    if batch_norm:
+@torch.no_grad()
+def _layer(inputs: int, outputs: int, kernel: int, spec: CafcnSpec) -> nn.Sequential:
+    if spec.batch_norm:
         layer = conv(inputs, outputs, kernel)
     else:
         layer = nn.Sequential(nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2), nn.ReLU(inplace=True))
-    nn.init.kaiming_normal_(layer.get_parameter("0.weight"))
+    weight = nn.init.kaiming_normal_(layer.get_parameter("0.weight"))
+    if spec.local_start:
+        weight.mul_(F.pad(torch.full((1, 1), float(kernel)), [kernel // 2] * 4))
     return layer
 
 
@@ -54,14 +57,25 @@ class CoAttentionModule(nn.Module):
 
     identity: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, width: int, spec: CafcnSpec) -> None:
         super().__init__()
-        self.f, self.g = (nn.Linear(_WIDTH, _WIDTH // 8, bias=False) for _ in range(2))
-        self.h1, self.h2 = (nn.Linear(_WIDTH, _WIDTH, bias=False) for _ in range(2))
-        self.gamma = nn.Parameter(torch.zeros(2))
+        self.sharpness = spec.sharpness
+        self.f, self.g = (nn.Linear(width, _AFFINITY_WIDTH, bias=False) for _ in range(2))
+        self.h1, self.h2 = (nn.Linear(width, width, bias=False) for _ in range(2))
+        self.gamma = nn.Parameter(torch.full((2,), float(spec.local_start)))
         self.g.load_state_dict(self.f.state_dict())  # so that affinity starts out as similarity
+        for layer in (self.h1, self.h2) if spec.local_start else ():
+            layer.load_state_dict({"weight": -torch.eye(width)})
         # Padded to a width that vector loads divide.
         self.register_buffer("identity", torch.eye(_POSITIONS, 64)[None, None], persistent=False)
+
+    def queries(self, x: Tensor) -> Tensor:
+        query: Tensor = self.f(x)
+        return self.sharpness * unit(query) if self.sharpness else query
+
+    def keys(self, y: Tensor) -> Tensor:
+        key: Tensor = self.g(y)
+        return unit(key) if self.sharpness else key
 
     def weigh_picture(self, x: Tensor, query: Tensor, keys: Tensor, values: Tensor, weights: Tensor) -> Tensor:
         unbiased = weights.new_zeros(1, *keys.shape[1:3])
@@ -86,21 +100,22 @@ class Cafcn(Network):
         super().__init__()
         self.spec = spec = spec or CafcnSpec()
         self.normalise = Normalise()
-        self.backbone = Vgg16(pretrained)
-        self.conv1 = _layer(512, 1024, 7, spec.batch_norm)
-        self.conv2 = _layer(1024, 1024, 1, spec.batch_norm)
-        self.conv3 = _layer(1024, _WIDTH, 1, spec.batch_norm)
+        self.backbone = Vgg16(pretrained and spec.narrowing == 1, spec.narrowing)
+        width = _WIDTH // spec.narrowing
+        self.conv1 = _layer(2 * width, 4 * width, 7, spec)
+        self.conv2 = _layer(4 * width, 4 * width, 1, spec)
+        self.conv3 = _layer(4 * width, width, 1, spec)
         if spec.co_attention:
-            self.attention = CoAttentionModule()
+            self.attention = CoAttentionModule(width, spec)
         if spec.merging:
-            self.conv4 = _layer(2 * _WIDTH, _WIDTH, 7, spec.batch_norm)
-            self.conv5 = _layer(_WIDTH, _WIDTH, 1, spec.batch_norm)
-        self.conv6 = _layer((1 + spec.merging) * _WIDTH, _WIDTH, 1, spec.batch_norm)
+            self.conv4 = _layer(2 * width, width, 7, spec)
+            self.conv5 = _layer(width, width, 1, spec)
+        self.conv6 = _layer((1 + spec.merging) * width, width, 1, spec)
         # VGG16's pooled maps are several times unit scale: the gains keep the skips from drowning the deep path,
         # and the small last weight keeps the first logits near 0.
-        self.deconv7 = _deconvolution(_WIDTH, 512, 2, gain=4)
-        self.deconv8 = _deconvolution(512, 256, 2, gain=2)
-        self.deconv9 = _deconvolution(256, 1, 8, gain=0.5)
+        self.deconv7 = _deconvolution(width, 2 * width, 2, gain=4)
+        self.deconv8 = _deconvolution(2 * width, width, 2, gain=2)
+        self.deconv9 = _deconvolution(width, 1, 8, gain=0.5)
         self.classify = nn.Conv2d(1, 1, 1)
         nn.init.constant_(self.classify.weight, 0.1)
         nn.init.zeros_(self.classify.get_parameter("bias"))
@@ -112,12 +127,12 @@ class Cafcn(Network):
         return self.decode(features, self.make_bank(summaries.flip(0)[:, None], other), other).logits.sigmoid()[:, 0]
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
-        return self._project(self.trunk(self.normalise(pixels)))
+        return self.project(self.trunk(self.normalise(pixels)))
 
     def trunk(self, image: Tensor) -> Tensors:
         return tuple(self.backbone(image)[1][2:])
 
-    def _project(self, trunk: Tensors) -> tuple[Tensor, Tensors]:
+    def project(self, trunk: Tensors) -> tuple[Tensor, Tensors]:
         pool3, pool4, pool5 = trunk
         x = self.conv3(self.conv2(self.conv1(pool5)))
         return _as_tokens(x), (x, pool4, pool3)
@@ -126,7 +141,7 @@ class Cafcn(Network):
         y = summaries * valid[:, :, None, None].to(summaries.dtype)
         if not self.spec.co_attention:
             return (y,)
-        return self.attention.g(y), self.attention.h2(y), *([y] if self.spec.merging else [])
+        return self.attention.keys(y), self.attention.h2(y), *([y] if self.spec.merging else [])
 
     def decode(self, features: Tensors, bank: Tensors, weights: Tensor) -> Decoded:
         own, pool4, pool3 = features
@@ -143,7 +158,7 @@ class Cafcn(Network):
         if not self.spec.co_attention:
             y = _mean_over_references(bank[0], weights)
             return x, y, (unit(x) * unit(y.mean(1, keepdim=True))).sum(-1).clamp(0, 1)
-        module, query = self.attention, self.attention.f(x)
+        module, query = self.attention, self.attention.queries(x)
         looked_at = module.look_back(query, bank[0], weights)
         y = module.gamma[1] * (looked_at @ module.h1(x))
         if self.spec.merging:
@@ -162,7 +177,7 @@ class Cafcn(Network):
         )
 
     def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
-        encoded = self._project(batch.trunk) if batch.trunk else None
+        encoded = self.project(batch.trunk) if batch.trunk else None
         return weighted_entropy(self.predict(batch, encoded).logits, batch.common, batch.present.float())
 
 

@@ -18,11 +18,12 @@ _STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
 
 
 class Vgg16(nn.Module):
-    def __init__(self, pretrained: bool) -> None:
+    def __init__(self, pretrained: bool, narrowing: int = 1) -> None:
         super().__init__()
         self.features = nn.Sequential()
         inputs = 3
-        for width, depth in _STAGES:
+        for full_width, depth in _STAGES:
+            width = full_width // narrowing
             for _ in range(depth):
                 convolution = nn.Conv2d(inputs, width, 3, padding=1)
                 nn.init.kaiming_normal_(convolution.weight)
