@@ -51,7 +51,7 @@ class Predictor:
     """Masks the object that photos have in common. One instance may be called from several threads.
 
     An object whose score is below `min_score` is absent. `threshold` sets which pixels count toward `area`, `box` and
-    `instances`. `refine` fits masks to the photos' edges. `bank` limits how many photos a picture is compared with.
+    `instances`. `refine` redraws outlines more finely. `bank` limits how many photos a picture is compared with.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class Predictor:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
-        self.postprocessor = Postprocessor(threshold, min_score, refine)
+        self.postprocessor = Postprocessor(threshold, min_score, refine, self._load_matcher)
         self._options = EngineOptions(backend, precision)
         self.engine = obtain_engine(self.bundle, self._options)
         self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
@@ -194,7 +194,7 @@ class Predictor:
             if self._matcher is None:
                 bundle = self.bundle.matcher
                 if bundle is None:
-                    log.warning("%s has no matcher, so edge does the following.", self.bundle.manifest.name)
+                    log.info("%s has no matcher, so it borrows edge's.", self.bundle.manifest.name)
                     bundle = open_bundle("edge").matcher
                 assert bundle
                 self._matcher = Matcher(

@@ -1,7 +1,7 @@
 """What a prediction gives back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Result:
     """The object's name, if the references were given by name."""
     score: float
     """The probability that the object is in the picture."""
+    quality: float
+    """An estimate of the mask's IoU with the truth, or 0 if the mask is empty."""
     threshold: float
     soft_mask: SoftMask = field(repr=False)
     """The mask as it is stored. Empty if the object is absent."""
@@ -87,6 +89,7 @@ class Result:
         return named | {
             "present": self.present,
             "score": round(self.score, 4),
+            "quality": round(self.quality, 3),
             "area": round(self.area, 6),
             "box": self.box,
             "width": self.size[0],
@@ -108,9 +111,7 @@ class FrameResult(Result):
 
     @classmethod
     def of(cls, result: Result, stamp: Stamp) -> "FrameResult":
-        return cls(
-            result.name, result.object, result.score, result.threshold, result.soft_mask, result.attention, stamp
-        )
+        return cls(**{one.name: getattr(result, one.name) for one in fields(Result) if one.init}, stamp=stamp)
 
     def set_ids(self, ids: Sequence[int]) -> None:
         """Give each instance its id."""

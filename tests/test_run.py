@@ -44,6 +44,7 @@ def test_every_output(cli, group, tmp_path, predictor, read_results):
         "area": round(expected[3].area, 6),
         "width": 480,
         "height": 360,
+        "quality": round(expected[3].quality, 3),
         "instances": json.loads(json.dumps([instance.as_record() for instance in expected[3].instances])),
     }
     assert np.array_equal(Image.open(out / "masks/4-rocket.png"), expected[3].mask)

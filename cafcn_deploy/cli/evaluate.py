@@ -29,7 +29,7 @@ def command(
     references: Annotated[
         int | None, typer.Option(min=0, help="Compare each photo with only this many others, or references.")
     ] = None,
-    refine: Annotated[bool, typer.Option("--refine", help="Fit masks to the photos' edges first.")] = False,
+    refine: options.Refine = False,
     per_group: Annotated[bool, typer.Option("--per-group", help="Print each group's scores too.")] = False,
     plots: Annotated[Path | None, typer.Option(help="Draw pr.png, roc.png and f.png in this folder.")] = None,
     json_file: options.JsonFile = None,

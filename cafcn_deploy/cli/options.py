@@ -10,7 +10,7 @@ from cafcn_deploy import choices
 Model = Annotated[str, typer.Option(help="edge, large, or a folder from `export` or `build-engine --out`.")]
 Backend = Annotated[choices.BackendName, typer.Option(help="The runtime. auto takes the fastest that passes.")]
 Precision = Annotated[choices.Precision, typer.Option(help="auto takes the fastest that agrees with FP32.")]
-Refine = Annotated[bool, typer.Option("--refine", help="Fit masks to each photo's own edges.")]
+Refine = Annotated[bool, typer.Option("--refine", help="Redraw outlines at a higher resolution, and tidy the masks.")]
 MinScore = Annotated[float, typer.Option(help="The score below which an object is absent.")]
 Threshold = Annotated[float, typer.Option(help="The probability above which a pixel is in `area` and `box`.")]
 Bank = Annotated[int | None, typer.Option(help="The most references a picture is compared with.")]

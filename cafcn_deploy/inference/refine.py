@@ -24,9 +24,9 @@ _TILE = 192
 
 
 def refine_mask(mask: SoftMask, photo: Pixels) -> SoftMask:
-    """The mask at full size, within its window. One that is refined already is left as it is."""
+    """The mask at full size, within its window."""
     window = intersection(mask.window, mask.frame)
-    if mask.refined or not window[2]:
+    if not window[2]:
         return mask
     height, width = mask.pixels.shape
     small = reproject(mask.pixels, mask.window, window, (width, height))

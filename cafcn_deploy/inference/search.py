@@ -56,7 +56,7 @@ class Search:
 
 
 class PictureSearch:
-    """The search of one picture. Making it decodes the look at the whole, and `scan` then seeks what is still missing."""
+    """The search of one picture. Making it decodes the look at the whole; `scan` then seeks what is missing."""
 
     def __init__(self, search: Search, photo: LoadedPhoto, whole: Look) -> None:
         self._matcher, self._targets, self._photo = search.matcher, search.targets, photo

@@ -14,6 +14,7 @@ from cafcn_deploy.soft_mask import slices
 from cafcn_deploy.types import Array, Picture, Pixels
 
 TILE = 192
+_UNMIXED_SIDE = 256
 _TINT = 0.4
 _FIRST_HUE, _GOLDEN_TURN = 0.425, 0.381966
 _BACKGROUND: Colour = (32, 32, 32)
@@ -72,8 +73,30 @@ def cutout(photo: Pixels, mask: Pixels, own_alpha: Pixels | None = None) -> Pixe
     """RGBA, never more opaque than the photo. What is transparent is blanked, so the file does not carry it."""
     alpha = mask if own_alpha is None else np.minimum(mask, own_alpha)
     rgba = cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA)
+    _unmix(rgba, photo, mask)
     rgba[..., 3] = alpha
     return np.asarray(cv2.bitwise_and(rgba, rgba, mask=alpha), np.uint8)
+
+
+def _unmix(rgba: Pixels, photo: Pixels, mask: Pixels) -> None:
+    """Take the old background out of the half-transparent pixels, where it would show as a fringe.
+
+    The colours of either side are their means nearby, as in Forte and Pitié's blur fusion (2021).
+    """
+    points = cv2.findNonZero(cv2.inRange(mask, np.array(1), np.array(254)))
+    if points is None:
+        return
+    columns, rows = points.reshape(-1, 2).T
+    step = max(1, max(mask.shape) // _UNMIXED_SIDE)
+    colours, cover = photo[::step, ::step].astype(np.float32), mask[::step, ::step] / np.float32(255)
+    alpha, seen = mask[rows, columns, None] / np.float32(255), photo[rows, columns].astype(np.float32)
+    sides = []
+    for share in (cover, 1 - cover):
+        weight = np.square(np.square(share))
+        sums = cv2.blur(cv2.merge([colours * weight[..., None], weight]), (7, 7))[rows // step, columns // step]
+        sides.append((sums[:, :3] + 1e-4 * seen) / (sums[:, 3:] + 1e-4))
+    front, back = sides
+    rgba[rows, columns, :3] = (front + alpha * (seen - alpha * front - (1 - alpha) * back)).round().clip(0, 255)
 
 
 def heat_map(photo: Pixels, attention: Array) -> Pixels:

@@ -35,13 +35,12 @@ def test_the_bundle_gives_its_masks(cups, backend):
     assert_gives_the_stored_masks(STORED / "bundle", cups, backend)
 
 
-def test_the_bundle_searches_by_its_own_bank_and_borrows_a_matcher_to_follow(cups, caplog):
+def test_the_bundle_searches_by_its_own_bank_and_borrows_a_matcher_to_follow(cups):
     photo = cups / "4-rocket.jpg"
     with Predictor(STORED / "bundle", precision="fp32") as predictor:
         assert predictor.predict(photo, references=cups)[0].size == (480, 360)
         *_, last = predictor.stream([photo, photo], follow=(35, 80, 170, 140))
     assert last.present
-    assert "edge does the following" in caplog.text
 
 
 def test_the_run_exports_the_same_masks(run, cups, tmp_path):

@@ -30,7 +30,7 @@ def base(tiny_recipe, dataset, tmp_path_factory):
 @pytest.fixture(scope="module")
 def recipe(base):
     network = msgspec.structs.replace(runs.stored_recipe(base).network, matcher=True)
-    return msgspec.structs.replace(read_recipe("matcher"), network=network, steps=40, episodes=Episodes(1, 1))
+    return msgspec.structs.replace(read_recipe("edge-matcher"), network=network, steps=40, episodes=Episodes(1, 1))
 
 
 @pytest.fixture(scope="module")

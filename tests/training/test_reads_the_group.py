@@ -1,34 +1,41 @@
 """The paper's topology, narrow, on made-up pairs where only comparing the two pictures gives the answer."""
 
+from itertools import product
+
 import cv2
 import numpy as np
 import torch
 
 from cafcn_training.models.cafcn import Cafcn, weighted_entropy
-from cafcn_training.recipe import CafcnSpec
+from cafcn_training.recipe import CafcnSpec, Optimiser, Recipe
+from cafcn_training.train.optimiser import make_optimiser, set_rate
 
-KINDS, PICTURES, HELD_OUT, PAIRS_A_STEP, STEPS = 8, 400, 80, 8, 250
-COLOURS = [(255 * (kind & 1), 255 * (kind >> 1 & 1), 255 * (kind >> 2)) for kind in range(KINDS)]
+PICTURES, HELD_OUT, PAIRS_A_STEP, STEPS = 500, 80, 8, 300
+COLOURS = [colour for colour in product((0, 128, 255), repeat=3) if colour != (128, 128, 128)]
 
 
 def picture(rng):
-    """Two shapes of different kinds, each with its own colour and number of corners, and a mask for each."""
+    """Three shapes of different kinds, each with its own colour and number of corners, and a mask for each."""
     pixels, masks = rng.integers(108, 148, (224, 224, 3), np.uint8), {}
-    for kind, quarter in zip(rng.permutation(KINDS)[:2].tolist(), rng.permutation(4)[:2], strict=True):
+    for kind, quarter in zip(rng.permutation(len(COLOURS))[:3].tolist(), rng.permutation(4)[:3], strict=True):
         centre = 56 + 112 * np.array(divmod(quarter, 2)) + rng.integers(-10, 11, 2)
-        angles = rng.uniform(0, 6.3) + np.linspace(0, 2 * np.pi, kind + 4)[:-1]
+        angles = rng.uniform(0, 6.3) + np.linspace(0, 2 * np.pi, kind % 5 + 5)[:-1]
         corners = (centre + 48 * np.column_stack([np.cos(angles), np.sin(angles)])).astype(np.int32)
         masks[kind] = cv2.fillPoly(np.zeros((224, 224), np.uint8), [corners], 1)
         pixels[masks[kind] > 0] = COLOURS[kind]
     return pixels, masks
 
 
-def held_out_iou(co_attention, **keys):
+def held_out_iou(co_attention, local_start=True, wide_rate=1e-5):
     torch.manual_seed(0)
     rng = np.random.default_rng(0)
     pixels, masks = zip(*(picture(rng) for _ in range(PICTURES)), strict=True)
-    network = Cafcn(CafcnSpec(co_attention=co_attention, narrowing=8, batch_norm=True, **keys))
+    spec = CafcnSpec(co_attention, batch_norm=True, local_start=local_start, narrowing=8)
+    network, settings = Cafcn(spec), Optimiser(name="adam", rate=1e-2, wide_rate=wide_rate, weight_decay=0)
     with torch.no_grad():
+        # In place of ImageNet's weights: random filters that describe what is at a place, and not what is far around.
+        for weight in (parameter for parameter in network.backbone.parameters() if parameter.ndim == 4):
+            weight *= torch.nn.functional.pad(torch.full((1, 1), 3.0), [1] * 4)
         chunks = [network.trunk(network.normalise(chunk)) for chunk in torch.from_numpy(np.stack(pixels)).split(16)]
     trunk = [torch.cat(maps) for maps in zip(*chunks, strict=True)]
 
@@ -43,14 +50,13 @@ def held_out_iou(co_attention, **keys):
         truth = torch.from_numpy(np.stack([masks[number][kind] for number, kind in pairs]))[:, None].float()
         return network.decode(features, network.make_bank(others, ones), ones).logits, truth
 
-    optimiser = torch.optim.Adam(network.parameters(), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, total_steps=STEPS)
-    for _ in range(STEPS):
+    optimiser = make_optimiser(network, Recipe(name="narrow", network=spec, steps=STEPS, optimiser=settings))
+    for step in range(STEPS):
+        set_rate(optimiser, settings, step / STEPS, 0)
         logits, truth = predict(np.arange(HELD_OUT, PICTURES), PAIRS_A_STEP)
         optimiser.zero_grad()
         weighted_entropy(logits, truth, torch.ones(len(truth))).backward()
         optimiser.step()
-        schedule.step()
     network.eval()
     with torch.no_grad():
         logits, truth = predict(np.arange(HELD_OUT), 64)
@@ -59,6 +65,5 @@ def held_out_iou(co_attention, **keys):
 
 
 def test_the_papers_network_reads_the_group_only_with_co_attention():
-    keys = {"sharpness": 10, "local_start": True}
-    assert held_out_iou(co_attention=True, **keys) > 0.7
-    assert held_out_iou(co_attention=False, **keys) < 0.55  # masking both shapes scores up to a half
+    assert held_out_iou(co_attention=True) > 0.65
+    assert held_out_iou(co_attention=False) < 0.45  # masking all three shapes scores a third

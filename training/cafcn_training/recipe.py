@@ -42,8 +42,6 @@ class CafcnSpec(Table, frozen=True, tag_field="kind", tag="cafcn"):
     merging: bool = True
     batch_norm: bool = False
     """Normalise conv 1 to 6 while training. `export` folds it away, which leaves the paper's layers."""
-    sharpness: Rate = 0
-    """If set, an affinity is a cosine times this, in place of the plain product."""
     local_start: bool = False
     """Start the 7×7 layers at their centres, and co-attention as what a position and its matches do not share."""
     narrowing: Literal[1, 2, 4, 8] = 1
@@ -90,6 +88,8 @@ class Optimiser(Table, frozen=True):
     name: Literal["adamw", "adam", "sgd", "soap"] = "adamw"
     rate: Rate = 1e-3
     backbone_rate: Rate = 1e-3
+    wide_rate: Rate | None = None
+    """For the 7×7 layers of `cafcn`, which at the usual rate soon mix all its positions."""
     weight_decay: Rate = 0.05
     momentum: Share = 0.9
     schedule: Literal["cosine", "constant", "tenths"] = "cosine"

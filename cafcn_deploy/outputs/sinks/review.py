@@ -8,18 +8,16 @@ from html import escape
 from importlib.resources import files
 from typing import NamedTuple
 
-import numpy as np
 from PIL import Image
 
 from cafcn_deploy.outputs import render
 from cafcn_deploy.outputs.lines import json_line, parse_line, raw_lines
 from cafcn_deploy.outputs.parts import Parts
 from cafcn_deploy.outputs.sinks.base import Context, Item, Sink
-from cafcn_deploy.results import Failure, Result
+from cafcn_deploy.results import Failure
 
 _FILE = "review.html"
 _SIDE, _QUALITY = 192, 60
-_SURE, _POSSIBLE = 0.9 * 255, 0.1 * 255
 _STATES = ("failed", "absent", "found")
 
 
@@ -27,7 +25,7 @@ class _Place(NamedTuple):
     """Where a picture's figure lies in its group's part. These sort in the order of the page."""
 
     state: int
-    trust: float
+    value: float
     offset: int
 
 
@@ -48,9 +46,9 @@ class Review(Sink[tuple[str, bytes]]):
         picture = render.draw_results(render.thumbnail(item.photo.picture, _SIDE), item.results)
         Image.fromarray(picture).save(jpeg := io.BytesIO(), "JPEG", quality=_QUALITY, optimize=True)
         source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
-        found = [trust(result) for result in item.results if result.present]
+        found = [result.quality for result in item.results if result.present]
         value = min(found) if found else max((result.score for result in item.results), default=0)
-        note = render.describe(item.results) + (f" · trust {value:.2f}" if found else "")
+        note = render.describe(item.results) + (f" · quality {value:.2f}" if found else "")
         image = f'<img alt="" loading="lazy" src="{source}">'
         return item.group, _figure("found" if found else "absent", value, image, item.name, note)
 
@@ -99,12 +97,6 @@ class Review(Sink[tuple[str, bytes]]):
                 part.seek(place.offset)
                 yield parse_line(part.readline())[2]
         yield "</div></section>\n"
-
-
-def trust(result: Result) -> float:
-    """The score, times the share of the mask that the model is sure of. A hazy mask is the likeliest to be wrong."""
-    pixels = result.soft_mask.pixels
-    return result.score * int(np.count_nonzero(pixels > _SURE)) / max(1, int(np.count_nonzero(pixels > _POSSIBLE)))
 
 
 def _figure(state: str, value: float, content: str, name: str, note: str) -> bytes:

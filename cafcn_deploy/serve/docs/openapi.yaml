@@ -167,12 +167,13 @@ components:
       items: {type: string, format: binary}
     Result:
       type: object
-      required: [name, present, score, area, box, width, height, instances, mask]
+      required: [name, present, score, quality, area, box, width, height, instances, mask]
       properties:
         name: {type: string, description: The uploaded file's name.}
         object: {type: string, description: Only with several objects.}
         present: {type: boolean}
         score: {type: number, description: The probability that the object is in the photo.}
+        quality: {type: number, description: An estimate of the mask's IoU with the truth.}
         area: {type: number, description: The mask's share of the photo.}
         box: &box
           description: x, y, width and height.

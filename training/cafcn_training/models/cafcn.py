@@ -59,7 +59,6 @@ class CoAttentionModule(nn.Module):
 
     def __init__(self, width: int, spec: CafcnSpec) -> None:
         super().__init__()
-        self.sharpness = spec.sharpness
         self.f, self.g = (nn.Linear(width, _AFFINITY_WIDTH, bias=False) for _ in range(2))
         self.h1, self.h2 = (nn.Linear(width, width, bias=False) for _ in range(2))
         self.gamma = nn.Parameter(torch.full((2,), float(spec.local_start)))
@@ -68,14 +67,6 @@ class CoAttentionModule(nn.Module):
             layer.load_state_dict({"weight": -torch.eye(width)})
         # Padded to a width that vector loads divide.
         self.register_buffer("identity", torch.eye(_POSITIONS, 64)[None, None], persistent=False)
-
-    def queries(self, x: Tensor) -> Tensor:
-        query: Tensor = self.f(x)
-        return self.sharpness * unit(query) if self.sharpness else query
-
-    def keys(self, y: Tensor) -> Tensor:
-        key: Tensor = self.g(y)
-        return unit(key) if self.sharpness else key
 
     def weigh_picture(self, x: Tensor, query: Tensor, keys: Tensor, values: Tensor, weights: Tensor) -> Tensor:
         unbiased = weights.new_zeros(1, *keys.shape[1:3])
@@ -141,7 +132,7 @@ class Cafcn(Network):
         y = summaries * valid[:, :, None, None].to(summaries.dtype)
         if not self.spec.co_attention:
             return (y,)
-        return self.attention.keys(y), self.attention.h2(y), *([y] if self.spec.merging else [])
+        return self.attention.g(y), self.attention.h2(y), *([y] if self.spec.merging else [])
 
     def decode(self, features: Tensors, bank: Tensors, weights: Tensor) -> Decoded:
         own, pool4, pool3 = features
@@ -158,7 +149,7 @@ class Cafcn(Network):
         if not self.spec.co_attention:
             y = _mean_over_references(bank[0], weights)
             return x, y, (unit(x) * unit(y.mean(1, keepdim=True))).sum(-1).clamp(0, 1)
-        module, query = self.attention, self.attention.queries(x)
+        module, query = self.attention, self.attention.f(x)
         looked_at = module.look_back(query, bank[0], weights)
         y = module.gamma[1] * (looked_at @ module.h1(x))
         if self.spec.merging:

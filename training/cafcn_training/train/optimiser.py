@@ -31,6 +31,8 @@ def make_optimiser(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
     for parameter in network.parameters():
         if parameter.requires_grad:
             rate = spec.backbone_rate if id(parameter) in pretrained else spec.rate
+            if spec.wide_rate is not None and parameter.shape[-2:] == (7, 7):
+                rate = spec.wide_rate
             groups.setdefault((rate, spec.weight_decay if parameter.ndim > 1 else 0), []).append(parameter)
     options = [{"params": p, "peak": rate, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
     if spec.name == "sgd":
