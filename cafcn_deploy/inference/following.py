@@ -17,9 +17,11 @@ from cafcn_deploy.soft_mask import SoftMask, reproject, slices
 from cafcn_deploy.types import Array, Box, Size
 
 _CONTEXT = CONTEXT
-_KEEP = 0.0  # the log odds at which the object is still there
-_TRUST = 1.5  # at which its look is remembered
-_REGAIN = 2.0  # at which it is believed to be back, far from where it was lost
+_CONTINUITY = 1.5  # the prior log odds that a thing is still where it just was
+_TRUST = 2.0  # the log odds at which its look is remembered
+_RETURN = 0.0  # the prior log odds for a match near where it was just lost
+_ELSEWHERE = -1.0  # and for one anywhere else
+_CANDIDATE = -2.0  # the evidence from which a region gets a closer look
 _GRACE = 8  # frames for which a lost object is looked for only where it was heading
 _SHRINK, _GROW = 0.96, 1.15  # the most that the window's sides change in a frame
 _MOMENTUM = 0.5
@@ -59,23 +61,24 @@ class Follower:
         if photo.size != self._size:
             self._rescale(photo.size)
         self._extent[:2] = np.clip(self._extent[:2] + self._velocity, 0, photo.size)
-        near = self._lost_for <= _GRACE
-        context = _CONTEXT * (1 + 0.25 * min(self._lost_for, _GRACE))
-        look, found = self._detect(photo, window_around(self._extent, photo.size, context), with_prior=near)
-        if found.log_odds < (_KEEP if not self._lost_for else 0.5 * _REGAIN if near else _REGAIN):
-            look, found = self._search_for(photo, look, found)
-        if found.log_odds >= _KEEP and len(regions := Regions(found.mask)):
+        if self._lost_for <= _GRACE:
+            window = window_around(self._extent, photo.size, _CONTEXT * (1 + 0.25 * self._lost_for))
+            look, found = self._detect(photo, window, _RETURN if self._lost_for else _CONTINUITY, with_prior=True)
+        else:
+            look, found = self._search_in(photo, window_around(self._extent, photo.size, 3 * _CONTEXT))
+        if found.log_odds < 0:
+            look, found = max((look, found), self._search_in(photo, self._next_window()), key=lambda x: x[1].log_odds)
+        if found.log_odds >= 0 and len(regions := Regions(found.mask)):
             return self._accept(look, found, regions)
         self._lost_for += 1
         self._velocity *= 0.8
         return replace(found, mask=found.mask.emptied(), evidence=min(found.log_odds, -0.1))
 
-    def _detect(self, photo: LoadedPhoto, window: Box, with_prior: bool) -> tuple[Look, Detection]:
+    def _detect(self, photo: LoadedPhoto, window: Box, odds: float, with_prior: bool = False) -> tuple[Look, Detection]:
         look = self._matcher.look(photo, window)
-        bank = self._matcher.make_bank(
-            self._memory, True, self._recent, self._mask_over(window) if with_prior else None
-        )
-        return look, self._matcher.decode(look, bank)
+        prior = self._mask_over(window) if with_prior else None
+        found = self._matcher.decode(look, self._matcher.make_bank(self._memory, True, self._recent, prior))
+        return look, replace(found, evidence=found.log_odds + odds)
 
     def _mask_over(self, window: Box) -> Array:
         """The last mask, moved to where the object should be now."""
@@ -84,25 +87,24 @@ class Follower:
         small = cv2.resize(self._mask.pixels, (64, 64), interpolation=cv2.INTER_AREA)
         return np.asarray(reproject(small, (x + across, y + down, width, height), window, _PRIOR_SIZE) / 255)
 
-    def _search_for(self, photo: LoadedPhoto, look: Look, missed: Detection) -> tuple[Look, Detection]:
-        """One more window a frame: first wider around its place, then the picture tile by tile."""
+    def _next_window(self) -> Box:
+        """One more a frame: first wider around its place, then the picture tile by tile."""
         if self._lost_for < _GRACE // 2:
-            window = window_around(self._extent, photo.size, _CONTEXT * (3.5 + self._lost_for))
-        else:
-            if self._lost_for == _GRACE // 2:
-                side = _SEARCH_SIDES * np.sqrt(self._extent[2:].prod())
-                self._search = itertools.cycle(tiles(photo.size, max(side, max(photo.size) / 4)))
-            window = next(self._search)
-        _, candidate = self._detect(photo, window, with_prior=False)
+            return window_around(self._extent, self._size, _CONTEXT * (3.5 + self._lost_for))
+        if self._lost_for == _GRACE // 2:
+            side = _SEARCH_SIDES * np.sqrt(self._extent[2:].prod())
+            self._search = itertools.cycle(tiles(self._size, max(side, max(self._size) / 4)))
+        return next(self._search)
+
+    def _search_in(self, photo: LoadedPhoto, window: Box) -> tuple[Look, Detection]:
+        """Only a closer look at the best candidate can find the thing again."""
+        look, candidate = self._detect(photo, window, 0)
         regions = Regions(candidate.mask)
-        if len(regions) and candidate.log_odds > -1:
-            extent = extent_of(regions.boxes[0])
-            extent[2:] = np.maximum(extent[2:], 0.7 * self._extent[2:])
-            closer, checked = self._detect(photo, window_around(extent, photo.size), with_prior=False)
-            if checked.log_odds >= _REGAIN:
-                self._lost_for = max(self._lost_for, _GRACE + 1)  # so its last place says nothing
-                return closer, checked
-        return look, replace(missed, evidence=min(missed.log_odds, _KEEP - 0.1))
+        if not len(regions) or candidate.log_odds < _CANDIDATE:
+            return look, replace(candidate, evidence=min(candidate.log_odds, _CANDIDATE))
+        extent = extent_of(regions.boxes[0])
+        extent[2:] = np.maximum(extent[2:], 0.7 * self._extent[2:])
+        return self._detect(photo, window_around(extent, photo.size), _ELSEWHERE)
 
     def _accept(self, look: Look, found: Detection, regions: Regions) -> Detection:
         own = self._own_regions(look, regions)
@@ -111,7 +113,7 @@ class Follower:
             pixels = pixels * (1 - (cv2.dilate(regions.cells(~own), _FRINGE) & (1 - regions.cells(own))))
         self._mask = replace(found.mask, pixels=pixels)
         extent = regions.extent(own)
-        if self._lost_for:
+        if self._lost_for or np.abs((extent[:2] - self._centre) / self._extent[2:]).max() > 1.5:
             self._velocity = np.zeros(2)
         else:
             self._velocity += (1 - _MOMENTUM) * (extent[:2] - self._centre - self._velocity)

@@ -100,7 +100,7 @@ class _Composer:
         rng, objects, episode = self.rng, self.objects, Episode(following=True)
         cutout, context = self._among_neighbours(), self._context()
         # A group-mate stands in for the object as it looked long ago, from another side.
-        mates = objects.mates(rng, self.anchor, 1) if self._chance(0.25) else []
+        mates = objects.mates(rng, self.anchor, 1) if self._chance(0.3) else []
         rivals = objects.strangers(rng, [self.anchor], 0.7, 4) if mates else objects.lookalikes(rng, self.anchor, 3)
         rivals += [] if mates else objects.mates(rng, self.anchor, 1) + objects.draw(rng).tolist()
         rivals = [index for index in rng.permutation(rivals).tolist() if index != self.anchor]
@@ -116,9 +116,12 @@ class _Composer:
         else:
             pose = self._within_photo(first, pose)
             view.fill(first, pose, first.mask)
+        turning = self._chance(0.45)
+        if turning and self._chance(0.7):
+            view.repaint()
         self._add_reference(episode, view, softness if self._chance(0.7) else self._softness(0.5), boxed=0.25)
 
-        usual = self._framed(cutout, context, np.pi if self._chance(0.12) else 0.4)
+        usual = self._framed(cutout, context, np.pi if self._chance(0.2) else 0.4)
         usual = replace(usual.moved(rng, 0, 0.12, 0), mirrored=pose.mirrored != self._chance(0.25))
         usual = usual if pasted else self._within_photo(cutout, usual)
         crowd = [self.read(index) for index in rivals[: rng.integers(0, 4 if pasted else 2)]]
@@ -152,6 +155,8 @@ class _Composer:
                 order.append((self.read(rivals[-1]), self._framed(self.read(rivals[-1]), context, 0.3), False))
             for one in order:
                 view.paste(*one)
+            if turning and not afresh and self._chance(0.4):
+                view.repaint()
             if placed and self._chance(0.12):
                 self._occlude(view, backdrop, placed)
             episode.frames.append(view.record(0.6, softness, self.grey))

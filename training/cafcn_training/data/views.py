@@ -65,6 +65,21 @@ class View:
         self.mask[region] += cover * (sought - self.mask[region])
         self.others[region] = np.maximum(self.others[region], cover)
 
+    def repaint(self) -> None:
+        """Give a part of the sought object another colour, as when it turns and shows a new side or limb."""
+        rng, (x, y, width, height) = self.rng, cv2.boundingRect((self.mask > 0.5).view(np.uint8))
+        if min(width, height) < 8:
+            return
+        region, part = np.s_[y : y + height, x : x + width], np.zeros((height, width), np.float32)
+        centre, axes = rng.uniform(0, 1, 2) * (width, height), rng.uniform(0.6, 1.3, 2) * (width, height)
+        cv2.ellipse(part, (tuple(centre), tuple(axes), rng.uniform(-40, 40)), (1,), -1)
+        part = cv2.GaussianBlur(part, (0, 0), rng.uniform(0.6, 4)) * self.mask[region]
+        colour = (rng.uniform(10, 235) + rng.normal(0, rng.choice([8, 50]), 3)).clip(0, 255)
+        shading = np.eye(3)[rng.permutation(3)] * rng.uniform(0.4, 1.1)
+        mean = np.array(cv2.mean(self.pixels[region], (self.mask[region] > 0.5).view(np.uint8))[:3])
+        painted = cv2.transform(self.pixels[region], np.column_stack([shading, colour - shading @ mean]))
+        self.pixels[region] = cv2.blendLinear(painted, self.pixels[region], part, 1 - part)
+
     def record(self, change: float, softness: float, grey: bool) -> Pixels:
         """The pixels under another light, by `change`, and enlarged from a picture `softness` times smaller."""
         rng, pixels = self.rng, self.pixels
