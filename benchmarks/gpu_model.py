@@ -48,7 +48,7 @@ def backend_call(backend: Backend, bundle: Bundle, pixels: Pixels) -> Callable[[
 def eager_call(bundle: Bundle, pixels: Pixels) -> Callable[[int], object]:
     """With PyTorch's defaults, under which cuDNN may use TF32."""
     import torch
-    from cafcn_training.models.shipped import MatcherGraphs
+    from cafcn_training.models.similarity import MatcherGraphs
 
     from cafcn_training.runs import load_network
 

@@ -74,7 +74,8 @@ def tidy(mask: SoftMask) -> SoftMask:
 
 def _with_fringe(region: Array, within: Pixels) -> Array:
     """The region, and the soft rim that it leaves in what surrounds it."""
-    return np.asarray(region | (cv2.dilate(region.view(np.uint8), np.ones((5, 5), np.uint8)) & within).view(bool))
+    near = np.asarray(cv2.dilate(region.view(np.uint8), np.ones((5, 5), np.uint8)), np.uint8)
+    return np.asarray(region | (near & within).view(bool))
 
 
 def _logits(probability: Array) -> Array:
@@ -84,4 +85,4 @@ def _logits(probability: Array) -> Array:
 def _taper(side: int) -> Array:
     """A look is least sure at its borders."""
     ramp = np.minimum(np.arange(1, side + 1), np.arange(side, 0, -1)).clip(max=side // 8).astype(np.float32)
-    return np.outer(ramp, ramp) / ramp.max() ** 2
+    return np.asarray(np.outer(ramp, ramp) / ramp.max() ** 2)

@@ -72,7 +72,7 @@ def _tint(picture: Pixels, mask: Pixels, colour: Colour) -> None:
 def cutout(photo: Pixels, mask: Pixels, own_alpha: Pixels | None = None) -> Pixels:
     """RGBA, never more opaque than the photo. What is transparent is blanked, so the file does not carry it."""
     alpha = mask if own_alpha is None else np.minimum(mask, own_alpha)
-    rgba = cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA)
+    rgba = np.asarray(cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA), np.uint8)
     _unmix(rgba, photo, mask)
     rgba[..., 3] = alpha
     return np.asarray(cv2.bitwise_and(rgba, rgba, mask=alpha), np.uint8)
@@ -86,7 +86,7 @@ def _unmix(rgba: Pixels, photo: Pixels, mask: Pixels) -> None:
     points = cv2.findNonZero(cv2.inRange(mask, np.array(1), np.array(254)))
     if points is None:
         return
-    columns, rows = points.reshape(-1, 2).T
+    columns, rows = np.asarray(points, np.int32).reshape(-1, 2).T
     step = max(1, max(mask.shape) // _UNMIXED_SIDE)
     colours, cover = photo[::step, ::step].astype(np.float32), mask[::step, ::step] / np.float32(255)
     alpha, seen = mask[rows, columns, None] / np.float32(255), photo[rows, columns].astype(np.float32)

@@ -19,7 +19,7 @@ def test_lookalike_groups_hold_one_kind_although_their_folders_hold_two():
     kinds = np.arange(600) // 10
     vectors = rng.normal(size=(60, 64))[kinds] + rng.normal(0, 0.2, (600, 64))
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
-    grouping = LookalikeGrouping(SimpleNamespace(groups=kinds // 2), np.arange(600), vectors)
+    grouping = LookalikeGrouping(SimpleNamespace(groups=kinds // 2, photos=np.arange(600)), np.arange(600), vectors)
     drawn = [grouping.draw(rng, 6) for _ in range(200)]
     assert np.mean([len(set(kinds[one.members])) == 1 for one in drawn]) > 0.6
     assert np.mean([np.isin(kinds[one.strangers], kinds[one.members]).mean() for one in drawn]) < 0.02

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from cafcn_training.models.layers import Block
+from cafcn_training.models.voter import Voter
 from cafcn_training.torch_backend.convolution import FusedConv, Tuner
 
 
@@ -11,6 +12,8 @@ from cafcn_training.torch_backend.convolution import FusedConv, Tuner
 def fuse(module: nn.Module, dtype: torch.dtype, tuner: Tuner) -> None:
     """In place. The module must already be on its device."""
     for name, child in list(module.named_children()):
+        if isinstance(child, Voter):  # the bank is made in FP32
+            continue
         fuse(child, dtype, tuner)
         if isinstance(child, nn.Linear | nn.ConvTranspose2d):
             child.to(dtype)

@@ -13,7 +13,7 @@ from cafcn_deploy.bundle.manifest import Manifest
 from cafcn_deploy.types import Graph
 from cafcn_training.models.coattention import computed_by
 from cafcn_training.models.network import Graphs, Network
-from cafcn_training.models.shipped import MatcherGraphs
+from cafcn_training.models.similarity import MatcherGraphs
 from cafcn_training.torch_backend.convolution import Tuner
 from cafcn_training.torch_backend.devices import GPU, bytes_at
 from cafcn_training.torch_backend.fusion import fuse
