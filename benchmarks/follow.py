@@ -15,7 +15,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
-from stream import write_720p
+from stream import CUP, following, write_720p
 from timing import COMMAND, OUT, interleaved, process
 from transformers import Sam2VideoModel, Sam2VideoProcessor
 
@@ -26,7 +26,6 @@ from cafcn_deploy.evaluation.measures import iou
 from cafcn_training.data.labelling import MODEL
 
 FRAMES = 900
-CUP = "800,60,440,310"  # in the 720p file's first frame
 
 
 @torch.inference_mode()
@@ -70,7 +69,7 @@ def main():
     sam = compare(open_videos(options.dataset)[: options.videos], options.frames)
     with tempfile.TemporaryDirectory() as folder:
         video, codec = write_720p(folder, FRAMES)
-        command = *COMMAND, "run", "--video", video, "--follow", CUP, "--out", OUT
+        command = *COMMAND, "run", "--video", video, *following([CUP]), "--out", OUT
         (ours,) = interleaved({"ours": lambda: process(*command).seconds / FRAMES}, options.rounds).values()
     print(f"SAM 2.1 tiny, on frames in memory: {1000 * sam:.0f} ms a frame")
     print(f"--follow on a 720p {codec} file, the whole process: {1000 * ours:.2f} ms a frame, {sam / ours:.0f}× faster")

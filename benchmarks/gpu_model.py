@@ -48,8 +48,8 @@ def backend_call(backend: Backend, bundle: Bundle, pixels: Pixels) -> Callable[[
 def eager_call(bundle: Bundle, pixels: Pixels) -> Callable[[int], object]:
     """With PyTorch's defaults, under which cuDNN may use TF32."""
     import torch
-    from cafcn_training.models.similarity import MatcherGraphs
 
+    from cafcn_training.models.similarity import MatcherGraphs
     from cafcn_training.runs import load_network
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

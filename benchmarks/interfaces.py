@@ -13,11 +13,17 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from stream import CUP, pan
 from timing import COMMAND, OUT, interleaved, process
 
 from cafcn_deploy import Predictor
 from cafcn_deploy.backends.base import pad_bank, reference_weights
+from cafcn_deploy.backends.cpu.host import usable_cores
 from cafcn_deploy.choices import SAVE_FOLDERS
+from cafcn_deploy.engine.cache import obtain_engine
+from cafcn_deploy.engine.record import EngineOptions
+from cafcn_deploy.inputs.photos import read_full, shrink
+from cafcn_deploy.outputs.render import encode
 
 EXAMPLES = sorted((Path(__file__).parent.parent / "examples/cups").iterdir())[:7]
 USUAL, THUMBNAIL, TWELVE_MP = (500, 375), (96, 72), (4000, 3000)
@@ -81,6 +87,52 @@ def large_photos(scratch):
     print(f"the same with --refine: {run('--group', folder, '--refine')():.2f} s")
 
 
+def large_cutouts(scratch):
+    folder = make_group(scratch / "photos", 14, TWELVE_MP)
+    process(*COMMAND, "run", "--group", folder, "--save", "cutout", "--out", scratch / "out")
+    cutouts = {path: np.asarray(Image.open(scratch / f"out/cutouts/{path.stem}.png")) for path in folder.iterdir()}
+
+    def copy(path):
+        read_full(path)
+        (scratch / f"{path.stem}.png").write_bytes(encode(cutouts[path], ".png"))
+
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        floor = timed(lambda: list(pool.map(copy, cutouts)))
+        medians = interleaved({"ours": run("--group", folder, "--save", "cutout"), "floor": floor}, 2)
+    ratio = medians["ours"] / medians["floor"]
+    print(f"14 cut-outs of 12 MP: {medians['ours']:.2f} s, {ratio:.2f}× only decoding them and writing the PNGs")
+
+
+def labels(scratch):
+    folder = make_group(scratch / "photos", 1000, USUAL)
+    medians = interleaved({kind: run("--group", folder, "--save", kind) for kind in ("mask", "coco,yolo")}, 2)
+    print(f"1,000 photos with --save coco,yolo: {medians['coco,yolo'] / medians['mask']:.2f}× the time of masks")
+
+
+def pushed(scratch):
+    frames = [np.ascontiguousarray(frame[..., ::-1]) for frame in pan((1280, 720), 100)]
+    with Predictor() as predictor:
+        matcher = predictor.bundle.matcher
+        with closing(obtain_engine(matcher, EngineOptions()).load(matcher, predictor.threads)) as backend:
+            pixels = shrink(frames[0], matcher.manifest.input_size)[None]
+            banked = pad_bank([backend.summaries(backend.encode(pixels))[0]], matcher.manifest)
+
+            def alone():
+                for _ in frames:
+                    backend.decode(backend.encode(pixels), backend.make_bank(banked), np.ones((1, 1), np.float32))
+
+            def push():
+                session = predictor.session(follow=CUP)
+                for frame in frames:
+                    session.push(frame)
+
+            medians = interleaved({"alone": timed(alone), "pushed": timed(push)}, 3)
+    over = medians["pushed"] / medians["alone"] - 1
+    print(
+        f"a pushed 720p frame, following: {1000 * medians['pushed'] / len(frames):.2f} ms, {over:+.0%} on the back end"
+    )
+
+
 def arrays(scratch):
     with Predictor() as predictor, closing(predictor.engine.load(predictor.bundle, predictor.threads)) as backend:
         manifest, count = predictor.bundle.manifest, 320
@@ -105,7 +157,7 @@ def arrays(scratch):
 
 
 def group_sizes(scratch):
-    for count in (40, 500, 5000, 10_000):
+    for count in (500, 5000):
         folder = make_group(scratch / str(count), count, USUAL)
         cost = process(*COMMAND, "run", "--group", folder, "--out", OUT, memory=True)
         print(f"a group of {count}: {cost.seconds:.2f} s, {cost.megabytes:.0f} MB")
@@ -125,7 +177,10 @@ def outputs(scratch):
 
 
 def main(names):
-    parts = {part.__name__: part for part in (start, large_photos, arrays, group_sizes, outputs)}
+    parts = {
+        part.__name__: part
+        for part in (start, large_photos, large_cutouts, labels, arrays, pushed, group_sizes, outputs)
+    }
     run("--group", EXAMPLES[0].parent)()  # builds the engine
     for name in names or parts:
         with tempfile.TemporaryDirectory() as scratch:

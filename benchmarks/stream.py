@@ -25,6 +25,8 @@ import numpy as np
 import psutil
 
 CUPS = Path(__file__).parent.parent / "examples/cups"
+CUP = 800, 60, 440, 310  # in the first 720p frame
+THINGS = CUP, (300, 40, 260, 300), (220, 420, 200, 200), (600, 480, 200, 200)
 WARM_UP = 90  # frames; opening a stream queues its first second or two
 
 
@@ -84,22 +86,35 @@ def write_720p(folder, count):
     return h264, "H.264"
 
 
+def following(boxes):
+    return [word for box in boxes for word in ("--follow", ",".join(map(str, box)))]
+
+
 def file_speed(options):
     with tempfile.TemporaryDirectory() as folder:
-        video, codec = write_720p(folder, 900)
-        for name, extra in [("rolling bank", []), ("references", ["--reference", CUPS])]:
+        video, codec = write_720p(folder, 600)
+        others = [word for n in range(3) for word in ("--video", shutil.copy(video, f"{folder}/{n}.mp4"))]
+        cases = {
+            "rolling bank": [],
+            "references": ["--reference", CUPS],
+            "references, four sources": ["--reference", CUPS, *others],
+            "following": following([CUP]),
+        }
+        for name, extra in cases.items():
             with running(video, [*options, *extra]) as (_, results):
                 times = [time.perf_counter() for _ in results]
             print(f"720p {codec} file, {name}: {(len(times) - 1) / (times[-1] - times[0]):.0f} frames a second")
 
 
-def live_latency(options, count=900):
-    with camera((1280, 720), 30) as url, running(url, options) as (_, results):
-        seen = [(time.time(), result) for result in itertools.islice(results, WARM_UP, WARM_UP + count)]
-    delays = [1000 * (at - datetime.fromisoformat(result["timestamp"]).timestamp()) for at, result in seen]
-    p50, p99 = np.percentile(delays, [50, 99])
-    dropped = seen[-1][1]["frame"] - seen[0][1]["frame"] + 1 - len(seen)
-    print(f"live 720p at 30 fps: p50 {p50:.1f} ms, p99 {p99:.1f} ms, {dropped} of {len(seen) + dropped} dropped")
+def live_latency(options, count=600):
+    for name, boxes in {"rolling bank": [], "following four things": THINGS}.items():
+        with camera((1280, 720), 30) as url, running(url, [*options, *following(boxes)]) as (_, results):
+            frames = (result for result in results if result.get("object", "1") == "1")
+            seen = [(time.time(), result) for result in itertools.islice(frames, WARM_UP, WARM_UP + count)]
+        delays = [1000 * (at - datetime.fromisoformat(result["timestamp"]).timestamp()) for at, result in seen]
+        p50, p99 = np.percentile(delays, [50, 99])
+        dropped = seen[-1][1]["frame"] - seen[0][1]["frame"] + 1 - len(seen)
+        print(f"live 720p, {name}: p50 {p50:.1f} ms, p99 {p99:.1f} ms, {dropped} of {len(seen) + dropped} dropped")
 
 
 def soak(options):

@@ -38,8 +38,8 @@ def test_a_cut_file_is_named(copy, name):
 
 
 def test_a_newer_format_is_refused(copy):
-    edit_manifest(copy, format=2, unknown_today=True)
-    with pytest.raises(BundleError, match="format 2 needs a newer"):
+    edit_manifest(copy, format=3, unknown_today=True)
+    with pytest.raises(BundleError, match="format 3 needs a newer"):
         open_bundle(copy)
 
 

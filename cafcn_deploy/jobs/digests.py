@@ -5,7 +5,7 @@ import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -45,4 +45,5 @@ def value_digest(value: Any) -> str:
 
 def predictor_digest(predictor: Predictor) -> str:
     engine = str(predictor.engine.record.variant)
-    return digest(__version__, predictor.bundle.digest, engine, astuple(predictor.postprocessor), predictor.capacity)
+    settings = astuple(replace(predictor.postprocessor, matcher=None))
+    return digest(__version__, predictor.bundle.digest, engine, settings, predictor.capacity)

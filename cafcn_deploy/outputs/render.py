@@ -14,7 +14,7 @@ from cafcn_deploy.soft_mask import slices
 from cafcn_deploy.types import Array, Picture, Pixels
 
 TILE = 192
-_UNMIXED_SIDE = 256
+_UNMIXED_SIDE, _PURE = 256, 0.97
 _TINT = 0.4
 _FIRST_HUE, _GOLDEN_TURN = 0.425, 0.381966
 _BACKGROUND: Colour = (32, 32, 32)
@@ -92,8 +92,8 @@ def _unmix(rgba: Pixels, photo: Pixels, mask: Pixels) -> None:
     alpha, seen = mask[rows, columns, None] / np.float32(255), photo[rows, columns].astype(np.float32)
     sides = []
     for share in (cover, 1 - cover):
-        weight = np.square(np.square(share))
-        sums = cv2.blur(cv2.merge([colours * weight[..., None], weight]), (7, 7))[rows // step, columns // step]
+        weight = (share > _PURE).astype(np.float32)
+        sums = cv2.blur(cv2.merge([colours * weight[..., None], weight]), (9, 9))[rows // step, columns // step]
         sides.append((sums[:, :3] + 1e-4 * seen) / (sums[:, 3:] + 1e-4))
     front, back = sides
     rgba[rows, columns, :3] = (front + alpha * (seen - alpha * front - (1 - alpha) * back)).round().clip(0, 255)

@@ -168,7 +168,7 @@ def test_calibration_reads_subfolders_and_outlives_a_rebuild(home, cups, tmp_pat
     assert json.loads(ranges) != json.loads(EDGE.read("ranges.json"))
     edit_record(engine.folder, fingerprint="an older runtime")
     rebuilt = obtain_engine(EDGE, EngineOptions())
-    assert rebuilt.folder != engine.folder and rebuilt.record.agreement == engine.record.agreement
+    assert rebuilt.folder != engine.folder and rebuilt.record.variant == engine.record.variant
     assert (rebuilt.folder / "calibrated.json").read_bytes() == ranges
 
 

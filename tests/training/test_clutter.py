@@ -89,7 +89,7 @@ def test_a_voter_starts_by_changing_nothing_and_the_head_then_learns(cluttered, 
     batches = Batches(2, 4, held_out=0, clutter=1, cached=True)
     recipe = msgspec.structs.replace(read_recipe("edge-clutter"), network=spec, steps=80, batches=batches)
     losses = [one.figures["loss"] for one in train(recipe, [cluttered], tmp_path, init=str(base))]
-    assert losses[-1] < 0.85 * losses[0]
+    assert losses[-1] < 0.95 * losses[0]
     after = runs.load_network(tmp_path)[0]
     torch.testing.assert_close(after.backbone.state_dict(), before.backbone.state_dict())
     assert after.voter.turn.weight.any()

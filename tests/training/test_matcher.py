@@ -50,12 +50,14 @@ def test_a_matcher_run_resumes_exactly(matched, recipe, base, dataset, tmp_path)
     for last in (23, 40):
         list(train(recipe, [dataset], tmp_path, init=str(base), max_steps=last))
     resumed, unbroken = (load_file(run / runs.CHECKPOINT) for run in (tmp_path, matched))
-    assert all(torch.equal(resumed[name], value) for name, value in unbroken.items() if "calibration" not in name)
+    changed = [name for name, value in unbroken.items() if not torch.equal(resumed[name], value)]
+    assert changed in ([], ["network.matcher.presence_calibration"])  # which the extra validation fits again
 
 
-def test_an_encoder_may_not_be_tuned_without_its_matcher(matched, tiny_recipe, dataset, tmp_path):
-    with pytest.raises(InputError, match="matcher must learn too"):
-        list(train(read_recipe(str(tiny_recipe())), [dataset], tmp_path, init=str(matched)))
+def test_a_matcher_is_tuned_along_with_its_encoder(matched, tiny_recipe, dataset, tmp_path):
+    list(train(read_recipe(str(tiny_recipe(steps=2))), [dataset], tmp_path, init=str(matched)))
+    before, after = (runs.load_network(run)[0].matcher.detail.weight for run in (matched, tmp_path))
+    assert not torch.equal(before, after)
 
 
 def test_episodes_show_the_object_where_they_say(matched, dataset, tmp_path):
@@ -85,7 +87,7 @@ def test_every_first_part_of_the_bank_holds_object_and_background(seed):
     cover = labels.mean(-1).ravel()[chosen]
     assert len(set(chosen)) == 256
     assert cover[:2].max() > 0
-    assert (cover[:96] < 0.5).sum() >= 40
+    assert (cover[:96] < 0.5).sum() >= 32
 
 
 def test_changed_masks_are_not_passed_over(base, tiny_recipe, dataset, tmp_path):

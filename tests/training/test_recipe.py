@@ -4,7 +4,7 @@ import pytest
 
 from cafcn_deploy.errors import InputError
 from cafcn_training.recipe import BUILT_IN, read_recipe
-from cafcn_training.runs import stored_recipe
+from cafcn_training.runs import stored_recipe, with_parts_kept
 
 REPRODUCTION = Path(__file__).parents[2] / "benchmarks/reproduction"
 
@@ -12,7 +12,7 @@ REPRODUCTION = Path(__file__).parents[2] / "benchmarks/reproduction"
 @pytest.mark.parametrize("fine_tune", [False, True])
 @pytest.mark.parametrize("path", [*BUILT_IN.glob("*.toml"), *REPRODUCTION.glob("*.toml")], ids=lambda path: path.stem)
 def test_every_committed_recipe_reads(path, fine_tune):
-    assert read_recipe(str(path), fine_tune).name == path.stem
+    assert path.stem.startswith(read_recipe(str(path), fine_tune).name)
 
 
 def test_cafcn_has_the_papers_settings():
@@ -50,13 +50,14 @@ def test_a_mistake_is_named(tiny_recipe, right, wrong, named):
 
 
 def test_an_unknown_recipe_lists_the_known_ones():
-    with pytest.raises(InputError, match="cafcn, edge, icnet, large"):
+    with pytest.raises(InputError, match="cafcn, edge, edge-clutter"):
         read_recipe("cafnc")
 
 
 @pytest.mark.parametrize("name", ["edge", "large"])
-def test_the_committed_recipes_are_those_of_the_shipped_models(name):
-    assert read_recipe(name) == stored_recipe(name)
+def test_a_shipped_model_was_last_trained_by_a_committed_recipe(name):
+    recipes = [with_parts_kept(read_recipe(path.stem), name) for path in BUILT_IN.glob(f"{name}*.toml")]
+    assert stored_recipe(name) in recipes
 
 
 def test_a_cpu_and_fine_tuning_each_replace_their_own_keys():

@@ -60,8 +60,9 @@ def restore_optimiser(run: Path, optimiser: torch.optim.Optimizer) -> None:
         index, name = key.split(".")
         # Fused optimisers need each moment laid out in memory as its parameter is.
         parameter = [p for group in optimiser.param_groups for p in group["params"]][int(index)]
-        same_shape = value.shape == parameter.shape
-        moments.setdefault(int(index), {})[name] = torch.empty_like(parameter).copy_(value) if same_shape else value
+        # The others are copied too, since a product rounds differently where memory is not aligned.
+        like = parameter if value.shape == parameter.shape else value
+        moments.setdefault(int(index), {})[name] = torch.empty_like(like).copy_(value)
     optimiser.load_state_dict(optimiser.state_dict() | {"state": moments})
 
 
@@ -102,9 +103,9 @@ def with_parts_kept(recipe: Recipe, continued: str | Path | None) -> Recipe:
     if isinstance(spec, EdgeSpec | LargeSpec) and isinstance(earlier, EdgeSpec | LargeSpec):
         spec = msgspec.structs.replace(spec, voter=spec.voter or earlier.voter, matcher=spec.matcher or earlier.matcher)
     if isinstance(spec, EdgeSpec | LargeSpec) and spec.matcher:
-        if recipe.trains != "head" and recipe.episodes == Episodes():
-            raise InputError('the model\'s matcher must learn too: give the recipe [episodes], or trains = "head"')
-        return msgspec.structs.replace(recipe, network=spec)
+        # A matcher that was not taught along with its encoder would be lost.
+        untaught = recipe.trains != "head" and recipe.episodes == Episodes()
+        return msgspec.structs.replace(recipe, network=spec, episodes=Episodes(1, 1) if untaught else recipe.episodes)
     if recipe.trains == "matcher":
         raise InputError('trains = "matcher" needs matcher = true under [network]')
     return msgspec.structs.replace(recipe, network=spec, episodes=Episodes())

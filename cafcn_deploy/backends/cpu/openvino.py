@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import itertools
 import platform
 import sys
@@ -103,6 +104,8 @@ def _read(graph: "ModelProto") -> Any:
 
 
 def _has(precision: str) -> bool:
+    if precision in ("bf16", "fp16") and os.environ.get("ONEDNN_MAX_CPU_ISA") == "AVX2":
+        return False  # it lists them all the same, and then cannot compile them
     return precision.upper() in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
