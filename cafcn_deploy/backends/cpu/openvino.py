@@ -2,8 +2,8 @@
 
 import importlib
 import io
-import os
 import itertools
+import os
 import platform
 import sys
 from collections.abc import Callable
