@@ -7,28 +7,28 @@ from dataclasses import replace
 import cv2
 import numpy as np
 
-from cafcn_deploy.bundle.cells import Memory
 from cafcn_deploy.inference.detection import Detection
-from cafcn_deploy.inference.matcher import Look, Matcher
+from cafcn_deploy.inference.matcher import Matcher
+from cafcn_deploy.inference.recognition import Recogniser
 from cafcn_deploy.inference.references import MarkedPhoto
-from cafcn_deploy.inference.windows import CONTEXT, Regions, extent_of, tiles, window_around
+from cafcn_deploy.inference.windows import Regions, extent_of, tiles, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.soft_mask import SoftMask, reproject, slices
 from cafcn_deploy.types import Array, Box, Size
 
-_CONTEXT = CONTEXT
-_CONTINUITY = 1.5  # the prior log odds that a thing is still where it just was
-_TRUST = 2.0  # the log odds at which its look is remembered
-_RETURN = 0.0  # the prior log odds for a match near where it was just lost
-_ELSEWHERE = -1.0  # and for one anywhere else
+_CONTEXT = 0.7  # a little closer than a reference's window, for a finer mask
+# The prior log odds of a match: where the thing just was, near where it was lost, and anywhere else.
+_STILL_THERE, _RETURNED, _ELSEWHERE = -0.5, -1.0, -1.3
 _CANDIDATE = -2.0  # the evidence from which a region gets a closer look
-_GRACE = 8  # frames for which a lost object is looked for only where it was heading
-_SHRINK, _GROW = 0.96, 1.15  # the most that the window's sides change in a frame
+_GRACE = 8  # frames for which a lost thing is looked for where it was heading
+_SHRINK, _GROW = 0.93, 1.15  # the most that the window's sides change in a frame
+_SETTLING = 0.06  # how fast the usual size follows the present one
+_LEAST_WINDOW = 0.85  # of the usual size
 _MOMENTUM = 0.5
-_SEARCH_SIDES = 7  # a tile of the search, in sizes of the object
+_LEAP = 1.5  # in sizes of the thing: a move this long says nothing of its speed
+_SEARCH_SIDES = 7  # a tile of the search, in sizes of the thing
 _PRIOR_SIZE = (32, 32)
 _FRINGE = np.ones((5, 5), np.uint8)
-_RECENT = True
 _SURE = 10.0
 
 
@@ -45,7 +45,6 @@ class Follower:
         self._mask = SoftMask(marked[slices(box)] * np.uint8(255), box, photo.size)
         self._centre = self._extent[:2]
         """Where the object was when `_mask` was made."""
-        self._recent: Array | None = None
         self._lost_for = 0
         self._search: Iterator[Box] = iter(())
         look = matcher.look(photo, window_around(self._extent, photo.size))
@@ -53,7 +52,8 @@ class Follower:
         outline = matcher.outline(look, cells, box) if start.boxed else None
         if outline:
             self._mask, cells = outline, matcher.cells(look, outline.pixels / 255)
-        self._memory = Memory([cells])
+        self._recogniser = Recogniser(matcher, cells, self._mask)
+        self._usual_size = self._extent[2:].copy()
         self.first = Detection(self._mask, _SURE, self._mask_over(self._mask.window).astype(np.float32))
         """What to report for the first frame."""
 
@@ -63,22 +63,18 @@ class Follower:
         self._extent[:2] = np.clip(self._extent[:2] + self._velocity, 0, photo.size)
         if self._lost_for <= _GRACE:
             window = window_around(self._extent, photo.size, _CONTEXT * (1 + 0.25 * self._lost_for))
-            look, found = self._detect(photo, window, _RETURN if self._lost_for else _CONTINUITY, with_prior=True)
+            look = self._matcher.look(photo, window)
+            odds = _RETURNED if self._lost_for else _STILL_THERE
+            found = self._recogniser.find(look, odds, self._mask_over(window), was_lost=self._lost_for > 0)
         else:
-            look, found = self._search_in(photo, window_around(self._extent, photo.size, 3 * _CONTEXT))
+            found = self._search_in(photo, window_around(self._extent, photo.size, 3 * _CONTEXT))
         if found.log_odds < 0:
-            look, found = max((look, found), self._search_in(photo, self._next_window()), key=lambda x: x[1].log_odds)
+            found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
         if found.log_odds >= 0 and len(regions := Regions(found.mask)):
-            return self._accept(look, found, regions)
+            return self._accept(found, regions)
         self._lost_for += 1
         self._velocity *= 0.8
         return replace(found, mask=found.mask.emptied(), evidence=min(found.log_odds, -0.1))
-
-    def _detect(self, photo: LoadedPhoto, window: Box, odds: float, with_prior: bool = False) -> tuple[Look, Detection]:
-        look = self._matcher.look(photo, window)
-        prior = self._mask_over(window) if with_prior else None
-        found = self._matcher.decode(look, self._matcher.make_bank(self._memory, True, self._recent, prior))
-        return look, replace(found, evidence=found.log_odds + odds)
 
     def _mask_over(self, window: Box) -> Array:
         """The last mask, moved to where the object should be now."""
@@ -96,35 +92,37 @@ class Follower:
             self._search = itertools.cycle(tiles(self._size, max(side, max(self._size) / 4)))
         return next(self._search)
 
-    def _search_in(self, photo: LoadedPhoto, window: Box) -> tuple[Look, Detection]:
+    def _search_in(self, photo: LoadedPhoto, window: Box) -> Detection:
         """Only a closer look at the best candidate can find the thing again."""
-        look, candidate = self._detect(photo, window, 0)
+        look = self._matcher.look(photo, window)
+        candidate = self._recogniser.glance(look)
         regions = Regions(candidate.mask)
         if not len(regions) or candidate.log_odds < _CANDIDATE:
-            return look, replace(candidate, evidence=min(candidate.log_odds, _CANDIDATE))
+            return replace(candidate, evidence=min(candidate.log_odds, _CANDIDATE))
         extent = extent_of(regions.boxes[0])
         extent[2:] = np.maximum(extent[2:], 0.7 * self._extent[2:])
-        return self._detect(photo, window_around(extent, photo.size), _ELSEWHERE)
+        look = self._matcher.look(photo, window_around(extent, photo.size))
+        return self._recogniser.find(look, _ELSEWHERE)
 
-    def _accept(self, look: Look, found: Detection, regions: Regions) -> Detection:
-        own = self._own_regions(look, regions)
+    def _accept(self, found: Detection, regions: Regions) -> Detection:
+        own = self._own_regions(regions)
         pixels = found.mask.pixels
         if not own.all():
             pixels = pixels * (1 - (cv2.dilate(regions.cells(~own), _FRINGE) & (1 - regions.cells(own))))
         self._mask = replace(found.mask, pixels=pixels)
         extent = regions.extent(own)
-        if self._lost_for or np.abs((extent[:2] - self._centre) / self._extent[2:]).max() > 1.5:
+        if self._lost_for or np.abs((extent[:2] - self._centre) / self._extent[2:]).max() > _LEAP:
             self._velocity = np.zeros(2)
         else:
             self._velocity += (1 - _MOMENTUM) * (extent[:2] - self._centre - self._velocity)
         # A window that shrank with a partly hidden object would never see the rest again.
         extent[2:] = np.clip(extent[2:], _SHRINK * self._extent[2:], _GROW * self._extent[2:])
+        self._usual_size += _SETTLING * (extent[2:] - self._usual_size)
+        extent[2:] = np.maximum(extent[2:], _LEAST_WINDOW * self._usual_size)
         self._extent, self._centre, self._lost_for = extent, extent[:2].copy(), 0
-        if found.log_odds >= _TRUST and _RECENT:
-            self._recent = self._matcher.cells(look, pixels / np.float32(255))
         return replace(found, mask=self._mask)
 
-    def _own_regions(self, look: Look, regions: Regions) -> Array:
+    def _own_regions(self, regions: Regions) -> Array:
         """The region that best continues the object, and those that lie with it."""
         centres = regions.boxes[:, :2] + regions.boxes[:, 2:] / 2
         gaps = np.maximum(np.abs(centres - self._extent[:2]) - regions.boxes[:, 2:] / 2, 0) / self._extent[2:]
@@ -139,4 +137,5 @@ class Follower:
         self._extent, self._centre = self._extent * np.tile(scale, 2), self._centre * scale
         x, y, width, height = (np.array(self._mask.window) * np.tile(scale, 2)).round().astype(int).tolist()
         self._mask = SoftMask(self._mask.pixels, (x, y, max(width, 1), max(height, 1)), size)
+        self._usual_size = self._usual_size * scale
         self._velocity, self._size, self._lost_for = self._velocity * scale, size, min(self._lost_for, 1)

@@ -19,7 +19,7 @@ Name = str | None
 _HOPELESS = -3.0  # the log odds below which a candidate gets no closer look
 _FAINT = 0.3  # the probability from which a region is a candidate
 _SMALL = 0.5  # a window under this share of the picture shows its object better
-_CLOSER_WEIGHT = 0.6  # of the closer look's evidence, against the first look's
+_CLOSER_WEIGHT = 0.8  # of the closer look's evidence, against the first look's
 _MOST_CLOSER_LOOKS = 3
 _SAME_WINDOW = 0.6  # the IoU from which two objects share one closer look
 _TILE_PENALTY = 1.0  # in log odds; many tiles give many chances to be wrong
@@ -72,7 +72,9 @@ class PictureSearch:
 
     @property
     def detections(self) -> list[Detection]:
-        return [replace(one, object=name) for name, one in self.found.items()]
+        # Each further object is another chance of a false find, and is less likely to be in any one picture.
+        prior = 1 / (1 + len(self.found) ** 0.5)
+        return [replace(one, object=name, prior=prior) for name, one in self.found.items()]
 
     @property
     def missing(self) -> list[Name]:

@@ -38,10 +38,11 @@ def test_each_named_object_gets_its_own_result(predictor, views, both):
 
 
 def test_a_second_object_cures_the_false_finds_of_the_first(views):
+    yellow = [np.asarray(view)[..., [0, 0, 2]] // 4 * 3 for view in views["cup"]]
     with Predictor(min_score=0, threads=1) as lenient:
-        assert lenient.predict(views["cat"][:1], views["cup"])[0].present
-        cup, cat = lenient.predict(views["cat"][:1], {"cup": views["cup"], "cat": views["cat"][1:]})
-    assert (cup.present, cat.present) == (False, True)
+        assert lenient.predict(yellow[:1], views["cup"])[0].present
+        cup, lookalike = lenient.predict(yellow[:1], {"cup": views["cup"], "lookalike": yellow[1:]})
+    assert (cup.present, lookalike.present) == (False, True)
 
 
 def test_masks_and_boxes_in_memory_say_which_object_is_meant(predictor, both, tmp_path):
