@@ -11,12 +11,12 @@ from cafcn_deploy.inference.detection import Detection
 from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.recognition import Recogniser
 from cafcn_deploy.inference.references import MarkedPhoto
-from cafcn_deploy.inference.windows import Regions, extent_of, tiles, window_around
+from cafcn_deploy.inference.windows import CONTEXT, Regions, extent_of, tiles, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.soft_mask import SoftMask, reproject, slices
 from cafcn_deploy.types import Array, Box, Size
 
-_CONTEXT = 0.7  # a little closer than a reference's window, for a finer mask
+
 # The prior log odds of a match: where the thing just was, near where it was lost, and anywhere else.
 _STILL_THERE, _RETURNED, _ELSEWHERE = -0.5, -1.0, -1.3
 _CANDIDATE = -2.0  # the evidence from which a region gets a closer look
@@ -62,12 +62,12 @@ class Follower:
             self._rescale(photo.size)
         self._extent[:2] = np.clip(self._extent[:2] + self._velocity, 0, photo.size)
         if self._lost_for <= _GRACE:
-            window = window_around(self._extent, photo.size, _CONTEXT * (1 + 0.25 * self._lost_for))
+            window = window_around(self._extent, photo.size, CONTEXT * (1 + 0.25 * self._lost_for))
             look = self._matcher.look(photo, window)
             odds = _RETURNED if self._lost_for else _STILL_THERE
             found = self._recogniser.find(look, odds, self._mask_over(window), was_lost=self._lost_for > 0)
         else:
-            found = self._search_in(photo, window_around(self._extent, photo.size, 3 * _CONTEXT))
+            found = self._search_in(photo, window_around(self._extent, photo.size, 3 * CONTEXT))
         if found.log_odds < 0:
             found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
         if found.log_odds >= 0 and len(regions := Regions(found.mask)):
@@ -86,7 +86,7 @@ class Follower:
     def _next_window(self) -> Box:
         """One more a frame: first wider around its place, then the picture tile by tile."""
         if self._lost_for < _GRACE // 2:
-            return window_around(self._extent, self._size, _CONTEXT * (3.5 + self._lost_for))
+            return window_around(self._extent, self._size, CONTEXT * (3.5 + self._lost_for))
         if self._lost_for == _GRACE // 2:
             side = _SEARCH_SIDES * np.sqrt(self._extent[2:].prod())
             self._search = itertools.cycle(tiles(self._size, max(side, max(self._size) / 4)))
