@@ -16,7 +16,6 @@ from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.soft_mask import SoftMask, reproject, slices
 from cafcn_deploy.types import Array, Box, Size
 
-
 # The prior log odds of a match: where the thing just was, near where it was lost, and anywhere else.
 _STILL_THERE, _RETURNED, _ELSEWHERE = -0.5, -1.0, -1.3
 _CANDIDATE = -2.0  # the evidence from which a region gets a closer look
