@@ -14,6 +14,7 @@ from cafcn_deploy import Predictor
 from cafcn_deploy.outputs.render import draw_results
 
 FRAMES = 72
+BOX = 10, 182, 80, 74
 
 
 def frame(number):
@@ -27,6 +28,6 @@ def frame(number):
 if __name__ == "__main__":
     frames = [frame(number) for number in range(FRAMES)]
     with Predictor() as predictor:
-        results = list(predictor.stream(frames, follow=(10, 182, 80, 74)))
+        results = list(predictor.stream(frames, follow=BOX))
     first, *rest = (Image.fromarray(draw_results(one, [result])) for one, result in zip(frames, results, strict=True))
     first.save(ROOT / "docs/follow.webp", save_all=True, append_images=rest, duration=60, quality=60, loop=0)

@@ -54,7 +54,8 @@ def test_every_output(cli, group, tmp_path, predictor, read_results):
     cutout, photo = np.asarray(Image.open(out / "cutouts/4-rocket.png")), np.asarray(Image.open(group / "4-rocket.jpg"))
     shown = cutout[..., 3] > 0
     assert 0.05 < shown.mean() < 0.3
-    assert np.array_equal(cutout[shown, :3], photo[shown]) and not cutout[~shown].any()
+    solid = cutout[..., 3] == 255
+    assert np.array_equal(cutout[solid, :3], photo[solid]) and not cutout[~shown].any()
     assert Image.open(out / "sheets/sheet.jpg").size == (8 * 192, 2 * 192)
 
 

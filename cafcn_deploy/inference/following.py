@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 
 from cafcn_deploy.inference.detection import Detection
+from cafcn_deploy.inference.lookalikes import Lookalikes, are_apart
 from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.recognition import Recogniser
 from cafcn_deploy.inference.references import MarkedPhoto
@@ -52,6 +53,8 @@ class Follower:
         if outline:
             self._mask, cells = outline, matcher.cells(look, outline.pixels / 255)
         self._recogniser = Recogniser(matcher, cells, self._mask)
+        self._lookalikes = Lookalikes(matcher, self._recogniser)
+        self._lookalikes.saw_followed(photo, self._extent)
         self._usual_size = self._extent[2:].copy()
         self.first = Detection(self._mask, _SURE, self._mask_over(self._mask.window).astype(np.float32))
         """What to report for the first frame."""
@@ -59,18 +62,22 @@ class Follower:
     def step(self, photo: LoadedPhoto) -> Detection:
         if photo.size != self._size:
             self._rescale(photo.size)
+        self._lookalikes.next_frame()
         self._extent[:2] = np.clip(self._extent[:2] + self._velocity, 0, photo.size)
         if self._lost_for <= _GRACE:
             window = window_around(self._extent, photo.size, CONTEXT * (1 + 0.25 * self._lost_for))
             look = self._matcher.look(photo, window)
             odds = _RETURNED if self._lost_for else _STILL_THERE
             found = self._recogniser.find(look, odds, self._mask_over(window), was_lost=self._lost_for > 0)
+            found = self._unless_lookalike(found, odds)
         else:
             found = self._search_in(photo, window_around(self._extent, photo.size, 3 * CONTEXT))
         if found.log_odds < 0:
             found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
         if found.log_odds >= 0 and len(regions := Regions(found.mask)):
-            return self._accept(found, regions)
+            found = self._accept(found, regions)
+            self._lookalikes.saw_followed(photo, self._extent)
+            return found
         self._lost_for += 1
         self._velocity *= 0.8
         return replace(found, mask=found.mask.emptied(), evidence=min(found.log_odds, -0.1))
@@ -95,13 +102,21 @@ class Follower:
         """Only a closer look at the best candidate can find the thing again."""
         look = self._matcher.look(photo, window)
         candidate = self._recogniser.glance(look)
-        regions = Regions(candidate.mask)
-        if not len(regions) or candidate.log_odds < _CANDIDATE:
+        extents = [extent_of(box) for box in Regions(candidate.mask).boxes] if candidate.log_odds >= _CANDIDATE else []
+        extents = [extent for extent in extents if not self._lookalikes.is_known(extent)]
+        if not extents:
             return replace(candidate, evidence=min(candidate.log_odds, _CANDIDATE))
-        extent = extent_of(regions.boxes[0])
+        extent = extents[0]
         extent[2:] = np.maximum(extent[2:], 0.7 * self._extent[2:])
         look = self._matcher.look(photo, window_around(extent, photo.size))
-        return self._recogniser.find(look, _ELSEWHERE)
+        return self._unless_lookalike(self._recogniser.find(look, _ELSEWHERE), _ELSEWHERE)
+
+    def _unless_lookalike(self, found: Detection, odds: float) -> Detection:
+        if found.log_odds >= 0 and len(regions := Regions(found.mask)):
+            extent = regions.extent(self._own_regions(regions))
+            if are_apart(extent, self._extent) and self._lookalikes.includes(extent, found.log_odds - odds):
+                return replace(found, evidence=_CANDIDATE)
+        return found
 
     def _accept(self, found: Detection, regions: Regions) -> Detection:
         own = self._own_regions(regions)
@@ -137,4 +152,5 @@ class Follower:
         x, y, width, height = (np.array(self._mask.window) * np.tile(scale, 2)).round().astype(int).tolist()
         self._mask = SoftMask(self._mask.pixels, (x, y, max(width, 1), max(height, 1)), size)
         self._usual_size = self._usual_size * scale
+        self._lookalikes = Lookalikes(self._matcher, self._recogniser)
         self._velocity, self._size, self._lost_for = self._velocity * scale, size, min(self._lost_for, 1)

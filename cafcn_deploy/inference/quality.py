@@ -11,7 +11,7 @@ from cafcn_deploy.types import Array
 
 _LEVELS = np.arange(256) / 255
 _MOST_ODDS = 8.0
-_WEIGHTS = np.array([-1.0, 0.7, 0.1, 0.0])
+_WEIGHTS = np.array([-3.205, 0.836, 0.125, -0.333])
 """Fitted by benchmarks/quality.py."""
 
 

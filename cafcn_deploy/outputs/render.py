@@ -93,7 +93,7 @@ def _unmix(rgba: Pixels, photo: Pixels, mask: Pixels) -> None:
     sides = []
     for share in (cover, 1 - cover):
         weight = (share > _PURE).astype(np.float32)
-        sums = cv2.blur(cv2.merge([colours * weight[..., None], weight]), (9, 9))[rows // step, columns // step]
+        sums = cv2.blur(cv2.merge([colours * weight[..., None], weight]), (21, 21))[rows // step, columns // step]
         sides.append((sums[:, :3] + 1e-4 * seen) / (sums[:, 3:] + 1e-4))
     front, back = sides
     rgba[rows, columns, :3] = (front + alpha * (seen - alpha * front - (1 - alpha) * back)).round().clip(0, 255)

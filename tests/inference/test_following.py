@@ -2,6 +2,7 @@
 
 import compose
 import cv2
+import follow
 import numpy as np
 import pytest
 from PIL import Image
@@ -118,7 +119,7 @@ def test_the_command_follows_by_box_and_by_mask(cli, read_results, passing, tmp_
     assert iou(np.asarray(Image.open(tmp_path / "out/masks/1/000004.png")) > 127, truths[4]) > 0.7
     assert "is neither" in cli(*run, "--follow", "1,2,3", status=2).stderr
     assert "holds none" in cli(*run, "--follow", "900,900,5,5", status=2).stderr
-    assert len(read_results(tmp_path / "out")) == 10
+    assert sum(len(read_results(file.parent)) for file in tmp_path.rglob("results.jsonl")) == 10
 
 
 @pytest.mark.parametrize("name", compose.OBJECTS)
@@ -139,3 +140,10 @@ def test_a_thirty_pixel_object_is_found_in_720p_photos_and_streams(predictor):
     assert iou(found.mask > 127, truth) > 0.6
     results = list(predictor.stream([empty, *[small] * 16], cup, smooth=False))
     assert min(overlaps(results[-3:], [truth] * 3)) > 0.6
+
+
+def test_a_twin_does_not_take_the_place_of_a_hidden_thing(predictor):
+    frames = [follow.frame(number) for number in range(follow.FRAMES)]
+    results = list(predictor.stream(frames, follow=follow.BOX))
+    assert all(result.box[1] > 150 for result in results if result.present)  # the twin keeps above that
+    assert not results[48].present and results[-1].present
