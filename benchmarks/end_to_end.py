@@ -1,6 +1,6 @@
 """From files to masks, the whole process, beside what a user would otherwise run. The rounds are interleaved.
 
-python benchmarks/end_to_end.py ICOSEG/images [--rounds N]
+python benchmarks/end_to_end.py ICOSEG/images [--rounds N] [--only-edge]
 """
 
 import argparse
@@ -80,17 +80,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("root", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only-edge", action="store_true")
     options = parser.parse_args()
+    models = ("edge",) if options.only_edge else ("edge", "large")
     count = len(find_photos(options.root))
 
     def per_photo(*words):
         return lambda: process(*words).seconds / count
 
     measures = {PAPER: paper_network()}
-    for model in ("edge", "large"):
+    for model in models:
         measures[model] = per_photo(*COMMAND, "run", "--groups", options.root, "--model", model, "--out", OUT)
     loop, edge = Path(__file__).with_name("plain_loop.py"), open_bundle("edge").folder
-    for runtime in ("onnxruntime", "openvino"):
+    for runtime in () if options.only_edge else ("onnxruntime", "openvino"):
         measures[f"edge in a plain loop, stock {runtime}"] = per_photo(
             sys.executable, loop, runtime, edge, options.root, OUT
         )
@@ -101,7 +103,7 @@ def main():
         print(f"{name:50}{1000 * seconds:8.2f} ms a photo{medians[PAPER] / seconds:7.1f}× the paper's")
     limit = arithmetic_limit()
     print(f"The arithmetic limit is {limit / 1e9:.0f} G multiply-adds a second in INT8.")
-    for model in ("edge", "large"):
+    for model in models:
         graphs = load_graphs(open_bundle(model))
         work = sum(multiply_adds(graphs[name]) for name in HEAVY_GRAPHS)
         print(f"{model}: {work / 1e9:.2f} G a photo; the whole process is at {work / limit / medians[model]:.0%} of it")

@@ -47,7 +47,7 @@ def main():
                 )
     if options.fit:
         rows = np.concatenate(tables)
-        print(least_squares(lambda weights: expit(rows[:, 2:] @ weights) - rows[:, 0], np.zeros(4)).x.round(3))
+        print(least_squares(lambda weights: expit(rows[:, 2:] @ weights) - rows[:, 0], np.zeros(3)).x.round(3))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,5 @@
 """Estimates how good a mask is, without its truth."""
 
-import math
-
 import cv2
 import numpy as np
 
@@ -11,7 +9,7 @@ from cafcn_deploy.types import Array
 
 _LEVELS = np.arange(256) / 255
 _MOST_ODDS = 8.0
-_WEIGHTS = np.array([-3.205, 0.836, 0.125, -0.333])
+_WEIGHTS = np.array([-2.3, 1.14, 0.05])
 """Fitted by benchmarks/quality.py."""
 
 
@@ -22,12 +20,11 @@ def estimate_iou(mask: SoftMask, log_odds: float) -> float:
 
 
 def quality_signs(mask: SoftMask, log_odds: float) -> Array | None:
-    """A constant, the IoU that the mask's own probabilities imply, the presence's odds, and the mask's size."""
+    """A constant, the IoU that the mask's own probabilities imply, and the odds of presence."""
     counts = cv2.calcHist([mask.pixels], [0], None, [256], [0, 256]).ravel()
     inside = counts[128:].sum()
     if not inside:
         return None
     implied = counts[128:] @ _LEVELS[128:] / (inside + counts[8:128] @ _LEVELS[8:128])
-    share = inside / mask.pixels.size * mask.window[2] * mask.window[3] / (mask.size[0] * mask.size[1])
     odds = min(max(log_odds, -_MOST_ODDS), _MOST_ODDS)
-    return np.array([1, to_log_odds(min(implied, 0.999)), odds, math.log(share)])
+    return np.array([1, to_log_odds(min(implied, 0.999)), odds])

@@ -1,5 +1,6 @@
 """Finds the references' objects in a picture, with a closer look at whatever is small or doubtful."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cafcn_deploy.bundle.cells import IDENTITY, Memory
-from cafcn_deploy.inference.detection import Detection
+from cafcn_deploy.inference.detection import Detection, from_log_odds
 from cafcn_deploy.inference.matcher import Look, Matcher
 from cafcn_deploy.inference.windows import Regions, extent_of, merge_overlapping, tiles, union, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
@@ -23,7 +24,7 @@ _CLOSER_WEIGHT = 0.8  # of the closer look's evidence, against the first look's
 _MOST_CLOSER_LOOKS = 3
 _SAME_WINDOW = 0.6  # the IoU from which two objects share one closer look
 _TILE_PENALTY = 1.0  # in log odds; many tiles give many chances to be wrong
-_MOST_MISSES = 8  # objects are tried from the likeliest, until this many in a row are absent
+_MOST_MISSES = 5  # objects are tried from the likeliest, until this many in a row are absent
 _OBJECTS_A_TILE = 2
 _UNTRIED = -8.0
 _MOST_JOINED_SIDE = 512
@@ -61,19 +62,19 @@ class PictureSearch:
     def __init__(self, search: Search, photo: LoadedPhoto, whole: Look) -> None:
         self._matcher, self._targets, self._photo = search.matcher, search.targets, photo
         self._closer_looks: list[Look] = []
-        misses = 0
+        # Each further object is another chance of a false find, and is less likely to be in any one picture.
+        self._handicap, misses = math.log(len(self._targets)) / 2, 0
         nothing = SoftMask.whole(np.zeros((self._matcher.side // 2,) * 2, np.uint8), photo.size)
         untried = Detection(nothing, _UNTRIED, np.zeros((self._matcher.side // 16,) * 2, np.float32))
         self.found = dict.fromkeys(self._targets, untried)
         for name in self._likeliest_first(whole, self._targets):
             if misses < _MOST_MISSES:
                 self.found[name] = self._look_closer(name, self._decode(name, whole))
-                misses = misses + 1 if self.found[name].log_odds < 0 else 0
+                misses = misses + 1 if self.found[name].log_odds < self._handicap else 0
 
     @property
     def detections(self) -> list[Detection]:
-        # Each further object is another chance of a false find, and is less likely to be in any one picture.
-        prior = 1 / (1 + len(self.found) ** 0.5)
+        prior = from_log_odds(-self._handicap)
         return [replace(one, object=name, prior=prior) for name, one in self.found.items()]
 
     @property
@@ -118,7 +119,7 @@ class PictureSearch:
     def _look_closer(self, name: Name, first: Detection) -> Detection:
         """Look again at each of the first look's small regions, and put the masks together."""
         regions = Regions(first.mask, _FAINT)
-        if first.log_odds < _HOPELESS or not len(regions):
+        if first.log_odds < _HOPELESS + self._handicap or not len(regions):
             return first
         boxes = regions.boxes[regions.masses >= 0.1 * regions.masses[0]]
         windows = merge_overlapping([window_around(extent_of(box), self._photo.size) for box in boxes])
