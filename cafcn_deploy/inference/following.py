@@ -76,7 +76,7 @@ class Follower:
             found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
         if found.log_odds >= 0 and len(regions := Regions(found.mask)):
             found = self._accept(found, regions)
-            self._lookalikes.saw_followed(photo, self._extent)
+            self._lookalikes.saw_followed(photo if self._recogniser.is_whole(found.mask) else None, self._extent)
             return found
         self._lost_for += 1
         self._velocity *= 0.8

@@ -32,9 +32,10 @@ class Lookalikes:
         if self._kept and self._frame - self._kept[0] > _MEMORY:
             self._kept = None
 
-    def saw_followed(self, photo: LoadedPhoto, extent: Array) -> None:
+    def saw_followed(self, photo: LoadedPhoto | None, extent: Array) -> None:
+        """Give no `photo` if the thing is partly hidden: its other parts would pass for lookalikes."""
         self._known.clear()
-        if not self._kept or self._frame - self._kept[0] >= _KEEP_EVERY:
+        if photo and (not self._kept or self._frame - self._kept[0] >= _KEEP_EVERY):
             self._kept = self._frame, LoadedPhoto(photo.full.copy(), photo.picture), extent.copy()
 
     def is_known(self, extent: Array) -> bool:

@@ -40,7 +40,7 @@ class Recogniser:
         """`odds` are the log odds of a match here, before it is seen."""
         found = self.glance(look, prior)
         self._unchecked += 1
-        doubted = was_lost or found.log_odds + odds < _UNDOUBTED or not self._is_whole(found.mask)
+        doubted = was_lost or found.log_odds + odds < _UNDOUBTED or not self.is_whole(found.mask)
         if found.log_odds + odds >= 0 and (doubted or self._unchecked >= _CHECK_EVERY):
             found = self._checked(look, found, odds)
         found = replace(found, evidence=found.log_odds + odds)
@@ -62,11 +62,11 @@ class Recogniser:
             pixels = cv2.addWeighted(mask.pixels, 1 - share, afresh.mask.pixels, share, 0)
             mask = replace(mask, pixels=np.asarray(pixels, np.uint8))
             self._recent = self._recent if agree else None
-        self._vouched = is_there and agree and afresh.log_odds >= _VOUCHED and self._is_whole(mask)
+        self._vouched = is_there and agree and afresh.log_odds >= _VOUCHED and self.is_whole(mask)
         self._unchecked = 0
         return replace(found, mask=mask, evidence=evidence)
 
-    def _is_whole(self, mask: SoftMask) -> bool:
+    def is_whole(self, mask: SoftMask) -> bool:
         return _area(mask) >= _SHRUNK * self._usual_area
 
 
