@@ -19,7 +19,7 @@ from timing import COMMAND, OUT, interleaved, process
 from cafcn_deploy import Predictor
 from cafcn_deploy.backends.base import pad_bank, reference_weights
 from cafcn_deploy.backends.cpu.host import usable_cores
-from cafcn_deploy.choices import SAVE_FOLDERS
+from cafcn_deploy.choices import SINKS
 from cafcn_deploy.engine.cache import obtain_engine
 from cafcn_deploy.engine.record import EngineOptions
 from cafcn_deploy.inputs.photos import read_full, shrink
@@ -171,7 +171,7 @@ def group_sizes(scratch):
 
 def outputs(scratch):
     folder = make_group(scratch / "photos", 500, USUAL)
-    for kind in ("none", *SAVE_FOLDERS):
+    for kind in ("none", *SINKS):
         print(f"500 photos with --save {kind}: {run('--group', folder, '--save', kind)():.2f} s")
     print(f"500 photos with --refine: {run('--group', folder, '--refine')():.2f} s")
 

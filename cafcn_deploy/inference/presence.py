@@ -59,9 +59,11 @@ class Postprocessor:
 
 
 def is_blank(pixels: Pixels) -> bool:
-    """Whether a picture is all one colour. One row settles it for almost every picture."""
-    parts = pixels[len(pixels) // 2][None], pixels
-    return all((part.max(0).max(0) - part.min(0).min(0)).max() <= _BLANK_RANGE for part in parts)
+    """Whether a picture is all one colour. A few pixels settle it for almost every picture."""
+    some = pixels[::61, ::61, 1].ravel().tolist()
+    if max(some) - min(some) > _BLANK_RANGE:
+        return False
+    return bool((pixels.max(0).max(0) - pixels.min(0).min(0)).max() <= _BLANK_RANGE)
 
 
 def fit_to_edges(mask: SoftMask, photo: LoadedPhoto) -> SoftMask:
