@@ -70,10 +70,10 @@ class Follower:
             odds = _RETURNED if self._lost_for else _STILL_THERE
             found = self._recogniser.find(look, odds, self._mask_over(window), was_lost=self._lost_for > 0)
             found = self._unless_lookalike(found, odds)
+            if found.log_odds < 0:
+                found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
         else:
-            found = self._search_in(photo, window_around(self._extent, photo.size, 3 * CONTEXT))
-        if found.log_odds < 0:
-            found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
+            found = self._search_in(photo, self._next_window())
         if found.log_odds >= 0 and len(regions := Regions(found.mask)):
             found = self._accept(found, regions)
             self._lookalikes.saw_followed(photo if self._recogniser.is_whole(found.mask) else None, self._extent)
@@ -90,12 +90,14 @@ class Follower:
         return np.asarray(reproject(small, (x + across, y + down, width, height), window, _PRIOR_SIZE) / 255)
 
     def _next_window(self) -> Box:
-        """One more a frame: first wider around its place, then the picture tile by tile."""
+        """One more a frame: first wider around its place, then the picture tile by tile, and at times its place again."""
         if self._lost_for < _GRACE // 2:
             return window_around(self._extent, self._size, CONTEXT * (3.5 + self._lost_for))
         if self._lost_for == _GRACE // 2:
             side = _SEARCH_SIDES * np.sqrt(self._extent[2:].prod())
             self._search = itertools.cycle(tiles(self._size, max(side, max(self._size) / 4)))
+        if self._lost_for > _GRACE and self._lost_for % 3 == 0:
+            return window_around(self._extent, self._size, 3 * CONTEXT)
         return next(self._search)
 
     def _search_in(self, photo: LoadedPhoto, window: Box) -> Detection:
