@@ -90,7 +90,7 @@ class Follower:
         return np.asarray(reproject(small, (x + across, y + down, width, height), window, _PRIOR_SIZE) / 255)
 
     def _next_window(self) -> Box:
-        """One more a frame: first wider around its place, then the picture tile by tile, and at times its place again."""
+        """First wider around its place, then the picture tile by tile, and at times its place again."""
         if self._lost_for < _GRACE // 2:
             return window_around(self._extent, self._size, CONTEXT * (3.5 + self._lost_for))
         if self._lost_for == _GRACE // 2:
