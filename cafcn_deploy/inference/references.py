@@ -1,6 +1,7 @@
 """References say "find this object": photos of it, each with a mask or a box if it shows other things too."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from os import PathLike
@@ -59,6 +60,18 @@ class References:
     detector: Detector = field(repr=False)
     pool: WorkerPool = field(repr=False)
     """Tells whose they are."""
+
+    def joined(self, other: "References") -> "References":
+        """As if both had been encoded together. Their names must differ."""
+        first, second = self.detector, other.detector
+        detector: Detector
+        if isinstance(first, Search) and isinstance(second, Search):
+            detector = copy(first)
+            detector.targets = first.targets | second.targets
+        else:
+            assert isinstance(first, BankDetector) and isinstance(second, BankDetector)
+            detector = replace(first, banks={**first.banks, **second.banks})
+        return replace(self, names=self.names + other.names, detector=detector)
 
 
 @dataclass(frozen=True)

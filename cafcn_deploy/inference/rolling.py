@@ -21,6 +21,7 @@ VIEW_LIFETIME = 150
 """The steps after which a source that has gone quiet leaves the group."""
 _SUDDEN_SHARE = 0.05  # of the cells: a change this large may have brought another object
 _LEAST_MATCH, _LEAST_AREA = 1.0, 0.001  # in log odds; as a share of the frame
+_SURE = 0.7  # a bare texture gives a haze of about a half
 _EMPTY_EVIDENCE = -4.0 - to_log_odds(MEMBER_PRIOR)
 
 
@@ -70,7 +71,7 @@ class RollingBank:
             bank = self._bank
         if bank is None:
             assert alone
-            return alone
+            return alone if _shows_something(alone, pixels) else _emptied(alone)
         return compared or self._model.decode(frame, bank)[0]
 
     def _alone(self, frame: Encoded) -> Detection:
@@ -102,12 +103,14 @@ def _matches(compared: Detection, pixels: Pixels) -> bool:
 
 def _shows_something(detection: Detection, pixels: Pixels) -> bool:
     mask = detection.mask.pixels
-    return bool((mask > 255 / 2).mean() > _LEAST_AREA) and not _is_whole_scene(mask) and not is_blank(pixels)
+    return bool((mask > 255 * _SURE).mean() > _LEAST_AREA) and not _is_whole_scene(mask) and not is_blank(pixels)
 
 
 def _unless_whole_scene(detection: Detection) -> Detection:
-    if not _is_whole_scene(detection.mask.pixels):
-        return detection
+    return _emptied(detection) if _is_whole_scene(detection.mask.pixels) else detection
+
+
+def _emptied(detection: Detection) -> Detection:
     evidence = None if detection.evidence is None else _EMPTY_EVIDENCE
     return replace(detection, mask=detection.mask.emptied(), evidence=evidence)
 

@@ -108,7 +108,7 @@ class PictureSearch:
 
     def _likeliest_first(self, look: Look, names: Iterable[Name]) -> list[Name]:
         names = list(names)
-        if len(names) <= _OBJECTS_A_TILE:
+        if len(names) < 2:
             return names
         embeddings = self._matcher.cells(look)[:, :IDENTITY]
         return sorted(names, key=lambda name: -(embeddings @ self._targets[name].vectors.T).max())

@@ -4,7 +4,8 @@ import hashlib
 import logging
 import threading
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import msgspec
@@ -12,10 +13,8 @@ import numpy as np
 
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.files import write_whole
-from cafcn_deploy.inference.detection import Detection
 from cafcn_deploy.inference.references import Reference, References, read_reference
 from cafcn_deploy.inputs.folders import FOCUS_SUFFIX, reference_photos, spread
-from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.jobs.targets import check_names, name_after
 from cafcn_deploy.predictor import Predictor
 from cafcn_deploy.serve.limits import Limits
@@ -153,21 +152,7 @@ class ObjectStore:
 
 def together(objects: Sequence[NamedObject]) -> References | None:
     """References for all of these objects, which then compete as they do in `run`."""
-    parts = [one.references for one in objects]
-    if len(parts) < 2:
-        return parts[0] if parts else None
-    return replace(parts[0], names=tuple(one.name for one in objects), detector=_Together(parts))
-
-
-@dataclass(frozen=True)
-class _Together:
-    """A `Detector` made of several."""
-
-    parts: Sequence[References]
-
-    def detect(self, photos: Sequence[LoadedPhoto]) -> list[list[Detection]]:
-        by_object = [part.detector.detect(photos) for part in self.parts]
-        return [[detection for own in by_photo for detection in own] for by_photo in zip(*by_object, strict=True)]
+    return reduce(References.joined, (one.references for one in objects)) if objects else None
 
 
 def _marked_photos(form: Form) -> list[_StoredPhoto]:
