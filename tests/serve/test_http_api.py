@@ -233,10 +233,18 @@ def test_the_manual_describes_the_real_answers_and_works_offline(url, files, bro
     page.goto(url)
     expect(page.locator(".opblock")).to_have_count(7)
     page.locator("#operations-Masks-predict .opblock-summary-control").click()
+    page.locator("tr[data-property-name=photos] .json-schema-form-item-add").wait_for()
     if not page.locator("input[type=file]").count():
         page.locator("tr[data-property-name=photos] .json-schema-form-item-add").click()
-    page.locator("input[type=file]").first.set_input_files(cups / "4-rocket.jpg")
-    page.get_by_role("button", name="Execute").click()
+    for _ in range(10):  # the form takes a moment to settle, and sends a placeholder until it has
+        page.wait_for_timeout(500)
+        page.locator("input[type=file]").first.set_input_files([])
+        page.locator("input[type=file]").first.set_input_files(cups / "4-rocket.jpg")
+        page.wait_for_timeout(500)
+        with page.expect_response(lambda response: "/v1/predict" in response.url) as answer:
+            page.get_by_role("button", name="Execute").click()
+        if answer.value.ok:
+            break
     expect(page.locator(".live-responses-table")).to_contain_text('"present": true')
     assert all(address.startswith((url, "data:")) for address in fetched)
 
