@@ -9,7 +9,7 @@ from cafcn_deploy.cli.terminal import needs_extra, progress, say
 
 
 def command(
-    recipe: Annotated[str, typer.Argument(help="edge, matcher, large, cafcn, icnet, or a TOML file.")],
+    recipe: Annotated[str, typer.Argument(help="A built-in recipe, such as edge or edge-matcher, or a TOML file.")],
     data: Annotated[list[Path], typer.Option(metavar="DATASET...", help="One or more labelled datasets.")],
     out: Annotated[Path, typer.Option(help="The run's folder. If it holds this run already, training resumes.")],
     more_data: Annotated[list[Path] | None, typer.Argument(hidden=True, metavar="")] = None,
@@ -19,10 +19,13 @@ def command(
 ) -> None:
     """Train or fine-tune a model, on a GPU if there is one."""
     with needs_extra("train"):
-        from cafcn_training.recipe import read_recipe
+        from cafcn_training.recipe import built_in_recipes, read_recipe
+        from cafcn_training.runs import recipe_to_resume
         from cafcn_training.train.loop import has_gpu, train
 
     chosen = read_recipe(recipe, fine_tune=init is not None, on_cpu=not has_gpu())
+    if recipe in built_in_recipes():
+        chosen = recipe_to_resume(chosen, out)
     length = (
         f"for {minutes:g} minutes" if minutes is not None else f"to step {min(chosen.steps, max_steps or chosen.steps)}"
     )

@@ -14,10 +14,11 @@ from skimage import data
 from cafcn_deploy.datasets import open_dataset
 from cafcn_training import runs
 from cafcn_training.data.batches import make_batch
-from cafcn_training.data.grouping import ClutterGrouping
+from cafcn_training.data.grouping import ClutterGrouping, SceneGrouping, describe, largest_classes
 from cafcn_training.data.store import Store
 from cafcn_training.recipe import Batches, read_recipe
 from cafcn_training.train.loop import train
+from cafcn_training.train.prominence import Prominence
 from cafcn_training.train.trunk_cache import TrunkCache
 
 
@@ -54,7 +55,7 @@ def test_a_stranger_never_holds_the_class_and_rare_classes_come_up():
     holds = rng.random((400, 4)) < [0.7, 0.1, 0.1, 0.03]
     photos, groups = np.nonzero(holds)
     store = SimpleNamespace(groups=groups, photos=photos, areas=np.full(len(groups), 0.1))
-    grouping = ClutterGrouping(store, np.arange(len(groups)), None, 1)
+    grouping = ClutterGrouping(store, np.arange(len(groups)))
     drawn = [grouping.draw(rng, 4) for _ in range(400)]
     assert not any(holds[photos[one.strangers], groups[one.members[0]]].any() for one in drawn)
     assert np.mean([groups[one.members[0]] == 3 for one in drawn]) > 0.1
@@ -63,7 +64,7 @@ def test_a_stranger_never_holds_the_class_and_rare_classes_come_up():
 def test_cached_features_are_those_of_the_pictures(cluttered, base, tmp_path):
     network = runs.load_network(base)[0].requires_grad_(False)
     store = Store(open_dataset(cluttered).samples, 64, torch.device("cpu"), tmp_path)
-    grouping, encoded = ClutterGrouping(store, np.arange(36), None, 1), []
+    grouping, encoded = ClutterGrouping(store, np.arange(36)), []
 
     def trunk(pixels):
         encoded.append(len(pixels))
@@ -76,6 +77,25 @@ def test_cached_features_are_those_of_the_pictures(cluttered, base, tmp_path):
             torch.testing.assert_close(kept, fresh, atol=1e-3, rtol=1e-3)
         assert (batch.salient - batch.common).mean() > 0.02  # the photo's other class is a distractor
     assert sum(encoded) < 80
+
+
+def test_a_teacher_chooses_the_object_only_where_the_labels_cannot(cluttered, tmp_path):
+    teacher = runs.load_network("edge")[0].requires_grad_(False)
+    store = Store(open_dataset(cluttered).samples, 256, torch.device("cpu"), tmp_path)
+    largest, rng = largest_classes(store, np.arange(36)), np.random.default_rng(0)
+    assert sorted(store.photos[largest]) == list(range(18))
+    scenes = make_batch(rng, store, SceneGrouping(store, largest, describe(store, teacher, largest)), Batches(2, 4))
+    classes = make_batch(rng, store, ClutterGrouping(store, np.arange(36)), Batches(2, 4))
+    prominence = Prominence(teacher, teacher)
+
+    taught, chosen = prominence.relabelled(scenes), teacher.predict(scenes).logits.sigmoid()
+    torch.testing.assert_close(
+        taught.common.mean((1, 2, 3)), chosen.mean((1, 2, 3)) * scenes.present, atol=0.01, rtol=0
+    )
+    taught, labelled = prominence.relabelled(classes), ~torch.tensor(classes.unlabelled)
+    assert labelled.sum() >= 6
+    assert torch.equal(taught.common[labelled], classes.common[labelled])
+    assert (taught.salient >= 0.39 * classes.salient).all()
 
 
 def test_a_voter_starts_by_changing_nothing_and_the_head_then_learns(cluttered, base, tmp_path):

@@ -60,11 +60,37 @@ def test_a_matcher_is_tuned_along_with_its_encoder(matched, tiny_recipe, dataset
     assert not torch.equal(before, after)
 
 
-def test_episodes_show_the_object_where_they_say(matched, dataset, tmp_path):
-    """The cup is the only red thing in the dataset."""
-    network = runs.load_network(matched)[0]
+@pytest.fixture(scope="module")
+def objects(matched, recipe, dataset, tmp_path_factory):
     samples = [sample for sample in open_dataset(dataset).samples if sample.group != "cat"]
-    objects = EpisodeLessons(network, samples, Episodes(1, 1), 0, tmp_path).training
+    return EpisodeLessons(runs.load_network(matched)[0], samples, recipe, tmp_path_factory.mktemp("lessons")).training
+
+
+def test_a_clip_says_how_much_of_its_object_is_in_sight(objects):
+    rng = np.random.default_rng(0)
+    clips = [make_episode(rng, objects, 128, following=True) for _ in range(60)]
+    in_sight = np.array([clip.in_sight for clip in clips])
+    assert np.array_equal(in_sight > 1e-4, [[truth.mean() > 1e-5 for truth in clip.truths] for clip in clips])
+    assert 0.9 < np.quantile(in_sight, 0.75) < 1.1
+    assert 0.05 < ((in_sight > 0.05) & (in_sight < 0.5)).mean() < 0.3
+
+
+def test_a_built_in_recipe_resumes_a_run_that_began_with_other_settings(matched, recipe):
+    assert runs.recipe_to_resume(msgspec.structs.replace(recipe, steps=5000), matched).steps == 40
+    assert runs.recipe_to_resume(other := msgspec.structs.replace(recipe, trains="head"), matched) is other
+
+
+@pytest.mark.parametrize("name", ["large-matcher", "large-clutter"])
+def test_larges_recipes_take_a_step(name, dataset, tmp_path):
+    recipe = read_recipe(name, fine_tune=True)
+    batches = msgspec.structs.replace(recipe.batches, groups=1, group_size=2, described_by=None)
+    recipe = msgspec.structs.replace(recipe, batches=batches, episodes=Episodes(1, 0))
+    (step,) = train(recipe, [dataset], tmp_path, init="large", max_steps=1)
+    assert 0 < step.figures["loss"] < 5
+
+
+def test_episodes_show_the_object_where_they_say(objects):
+    """The cup is the only red thing in the dataset."""
     rng, agreements, absent = np.random.default_rng(0), [], 0
     for number in range(40):
         episode = make_episode(rng, objects, 128, following=number % 2 == 0)

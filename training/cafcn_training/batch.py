@@ -21,6 +21,10 @@ class Batch:
     """[B, R]: the references, and at times the picture itself, as in a folder that is its own group."""
     unchanged: tuple[tuple[int, bool] | None, ...] = ()
     """For a picture that is a whole photo: that photo's number, and whether it is mirrored."""
+    cluttered: tuple[bool, ...] = ()
+    """For each picture: whether `salient` marks everything that is labelled, prominent or not."""
+    unlabelled: tuple[bool, ...] = ()
+    """For each picture: whether `common` only says that there is an object, and a teacher knows better which."""
     trunk: tuple[Tensor, ...] = ()
     """The frozen trunk's features, where they are at hand."""
 

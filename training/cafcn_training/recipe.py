@@ -73,6 +73,8 @@ class Batches(Table, frozen=True):
     """The model that tells lookalikes, in place of the teacher."""
     clutter: Share = 0
     """The share of groups that are a class of a dataset with instances, such as COCO, drawn evenly."""
+    scenes: Share = 0
+    """The share that are such photos of much the same scene, whose object the teacher chooses."""
     cached: bool = False
     """Show those photos only whole or mirrored, so that a frozen trunk's features can be kept."""
 
@@ -105,7 +107,7 @@ class Recipe(Table, frozen=True):
     seed: Annotated[int, msgspec.Meta(ge=0)] = 0
     validate_every: Count = 500
     teacher: str | None = None
-    """A model whose features and masks the network also learns."""
+    """A model whose features and masks the network also learns. A head learns only its choice in clutter."""
     licence: str = "The terms of the training data apply."
     trains: Literal["all", "head", "matcher"] = "all"
     """The rest is frozen. The `head` is what decodes groups."""
@@ -121,8 +123,12 @@ class RecipeFile(Recipe, frozen=True, kw_only=True):
     """Keys that replace all those when training starts from `--init`."""
 
 
+def built_in_recipes() -> list[str]:
+    return sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+
+
 def read_recipe(name_or_path: str, fine_tune: bool = False, on_cpu: bool = False) -> Recipe:
-    names = sorted(path.stem for path in BUILT_IN.glob("*.toml"))
+    names = built_in_recipes()
     path = BUILT_IN / f"{name_or_path}.toml" if name_or_path in names else Path(name_or_path)
     if not path.is_file():
         raise InputError(f"{name_or_path}: no such recipe; give a TOML file or one of {', '.join(names)}")

@@ -111,6 +111,12 @@ def with_parts_kept(recipe: Recipe, continued: str | Path | None) -> Recipe:
     return msgspec.structs.replace(recipe, network=spec, episodes=Episodes())
 
 
+def recipe_to_resume(given: Recipe, run: Path) -> Recipe:
+    """A run goes on with the settings that it began with, though a later release has tuned its built-in recipe."""
+    stored = read_state(run).recipe if _is_run(run) else given
+    return stored if (_bare(stored.network), stored.trains) == (_bare(given.network), given.trains) else given
+
+
 def stored_recipe(model: str | Path) -> Recipe:
     if _is_run(model):
         return read_state(Path(model)).recipe

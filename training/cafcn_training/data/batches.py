@@ -7,13 +7,13 @@ from torch import Tensor
 
 from cafcn_deploy.types import Array
 from cafcn_training.batch import Batch
-from cafcn_training.data.grouping import FolderGrouping
+from cafcn_training.data.grouping import Grouping
 from cafcn_training.data.scenes import Scenes, lay_out
 from cafcn_training.data.store import Store
 from cafcn_training.recipe import Batches
 
 
-def make_batch(rng: np.random.Generator, store: Store, grouping: FolderGrouping, spec: Batches) -> Batch:
+def make_batch(rng: np.random.Generator, store: Store, grouping: Grouping, spec: Batches) -> Batch:
     casts = [grouping.draw(rng, spec.group_size) for _ in range(spec.groups)]
     itself = np.tile(np.eye(spec.group_size, dtype=bool), (spec.groups, 1))
     if spec.augment == "flip":
@@ -35,7 +35,10 @@ def make_batch(rng: np.random.Generator, store: Store, grouping: FolderGrouping,
         # A picture that is its own only reference gives plain saliency.
         common = torch.lerp(common, salient, _tensor((references & itself).any(1), store)[:, None, None, None])
     pixels = (colour.clamp(0, 1) * 255).round().to(torch.uint8).permute(0, 2, 3, 1).contiguous()
-    return Batch(pixels, common, salient, _tensor(references, store), _tensor(banked, store), unchanged)
+    cluttered, unlabelled = np.repeat([(cast.cluttered, cast.unlabelled) for cast in casts], spec.group_size, 0).T
+    unlabelled |= cluttered & (references & itself).any(1)
+    chosen = _tensor(references, store), _tensor(banked, store)
+    return Batch(pixels, common, salient, *chosen, unchanged, tuple(cluttered.tolist()), tuple(unlabelled.tolist()))
 
 
 def _choose_references(rng: np.random.Generator, reliable: Array, itself: Array) -> Array:

@@ -31,6 +31,8 @@ class Episode:
     """In a clip, where the object is in each frame."""
     expected: list[Pose | None] = field(default_factory=list)
     """Where a tracker would expect it. None when it searches afresh."""
+    in_sight: list[float] = field(default_factory=list)
+    """In a clip, the share of the object that is neither hidden nor outside the window."""
 
 
 def make_episode(rng: np.random.Generator, objects: Objects, side: int, following: bool) -> Episode:
@@ -128,10 +130,17 @@ class _Composer:
         crowd += [cutout] * self._chance(0.12)
         places = [self._beside(other, usual, 0.3) for other in crowd]
         layer = rng.integers(0, len(crowd) + 2)  # those after it pass in front of the object
-        for _ in range(FRAMES):
-            view, present = View(rng, self.side), not placed or self._chance(0.8)
+        fullness = max(cv2.sumElems(cutout.mask)[0] / 255, 1) / cutout.box[2:].prod()
+        # It may pass behind something or out of the picture, or come back.
+        passing = rng.choice(["no", "behind", "out"], p=[0.78, 0.14, 0.08])
+        exit_at = np.eye(2)[rng.integers(2)] * rng.choice([-1, 1])
+        for hidden in np.sort(rng.uniform(0, 1, FRAMES))[:: rng.choice([1, 1, -1])]:
+            view, present = View(rng, self.side), not placed or self._chance(0.8 if passing == "no" else 0.95)
             afresh = self._chance(0.13)
             expected = usual.moved(rng, 0.03, 0.07, 0)
+            if passing == "out":
+                at_border = 0.5 + exit_at * (0.5 + (hidden - 0.5) * expected.size)
+                expected = replace(expected, centre=np.where(exit_at, at_border, expected.centre))
             shift = 0.5 if afresh else rng.choice([0.05, 0.16, 0.4], p=[0.5, 0.35, 0.15])
             pose = replace(expected.moved(rng, shift, 0.06, 0.1), bend=rng.uniform(0.01, 0.08))
             if afresh and self._chance(0.5):
@@ -157,13 +166,18 @@ class _Composer:
                 view.paste(*one)
             if turning and not afresh and self._chance(0.4):
                 view.repaint()
-            if placed and self._chance(0.12):
+            if placed and passing == "behind":
+                front = View(rng, self.side)
+                front.fill(backdrop, placed.moved(rng, 1, 0.3, 1), None)
+                view.hide(front.pixels, hidden)
+            elif placed and self._chance(0.1):
                 self._occlude(view, backdrop, placed)
             episode.frames.append(view.record(0.6, softness, self.grey))
             episode.truths.append(view.mask)
             episode.others.append(view.others)
             episode.poses.append(pose)
             episode.expected.append(None if afresh else expected)
+            episode.in_sight.append(float(view.mask.mean() / (fullness * pose.size.prod())))
         return episode
 
     def _among_neighbours(self) -> Cutout:

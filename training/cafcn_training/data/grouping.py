@@ -1,6 +1,8 @@
 """Chooses the photos of a training group, and the strangers that are mixed into it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -23,6 +25,20 @@ class DrawnGroup:
     """Photos of other objects, one for each member; -1 where the data has none."""
     cluttered: bool = False
     """Its photos bring their own distractors."""
+    unlabelled: bool = False
+    """A teacher says what they share."""
+
+
+class Grouping(Protocol):
+    def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup: ...
+
+
+class MixedGrouping:
+    def __init__(self, shares: Mapping[Grouping, float]) -> None:
+        self.groupings, self.shares = list(shares), np.array(list(shares.values())) + 1e-9
+
+    def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup:
+        return self.groupings[rng.choice(len(self.shares), p=self.shares / self.shares.sum())].draw(rng, size)
 
 
 class FolderGrouping:
@@ -54,21 +70,18 @@ class FolderGrouping:
 
 
 class ClutterGrouping(FolderGrouping):
-    """Draws a `share` of its groups from the classes of photos with instances, and leaves the rest to `other`.
+    """Draws the classes of photos with instances.
 
     A common class comes up little more often than a rare one, and specks come up seldom.
     """
 
-    def __init__(self, store: Store, indices: Array, other: FolderGrouping | None, share: float) -> None:
+    def __init__(self, store: Store, indices: Array) -> None:
         super().__init__(store, indices)
-        self.other, self.share = other, share
         self.chances = np.minimum(store.areas[indices] / _VISIBLE_AREA, 1) ** 2 + 1e-6
         anchors = self.chances / np.bincount(self.groups, self.chances)[self.groups] ** 0.7
         self.anchors = anchors / anchors.sum()
 
     def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup:
-        if self.other and rng.random() >= self.share:
-            return self.other.draw(rng, size)
         return replace(self.around(rng, int(rng.choice(len(self.indices), p=self.anchors)), size), cluttered=True)
 
     def members(self, rng: np.random.Generator, anchor: int, size: int) -> Array:
@@ -113,6 +126,26 @@ class LookalikeGrouping(FolderGrouping):
         hard = rng.random(len(members)) < _HARD_SHARE
         rank = np.where(likeness > limit, 2 + likeness, -likeness * hard)
         return np.asarray(candidates[rank.argmin(0), np.arange(len(members))])
+
+
+class SceneGrouping(LookalikeGrouping):
+    """Cluttered photos of one scene, or of scenes whose largest things look alike.
+
+    They share far more than one class, so their labels do not say what is meant.
+    """
+
+    def draw(self, rng: np.random.Generator, size: int) -> DrawnGroup:
+        return replace(super().draw(rng, size), cluttered=True, unlabelled=True)
+
+    def members(self, rng: np.random.Generator, anchor: int, size: int) -> Array:
+        nearest = np.argsort(-self.descriptors @ self.descriptors[anchor])
+        return np.resize(rng.permutation(nearest[: rng.choice([1, 1, 2, 3, 5, 8])]), size)
+
+
+def largest_classes(store: Store, indices: Array) -> Array:
+    """Of each photo among those, the sample whose mask is the largest."""
+    by_area = indices[np.argsort(-store.areas[indices], kind="stable")]
+    return by_area[np.unique(store.photos[by_area], return_index=True)[1]]
 
 
 @torch.no_grad()

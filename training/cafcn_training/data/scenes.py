@@ -64,7 +64,8 @@ def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array, ca
     warps[emptied, 0] = _warp(rng, np.full_like(corners, 0.35), corners, np.zeros_like(corners))
 
     backdrops = np.column_stack([rng.random((count, 1)) + rng.normal(0, 0.05, (count, 3)), kind == _CUT_OUT])
-    colours, whole = _colours(rng, count, size), cluttered & cached
+    colours = _colours(rng, count, size)
+    whole = np.repeat([group.cluttered and not group.unlabelled for group in groups], size) & cached
     mirrors = np.sign(warps[whole, 0, 0, 0])
     warps[whole, 0], colours[whole] = np.eye(2, 3), np.eye(3, 4)
     warps[whole, 0, 0, 0] = mirrors

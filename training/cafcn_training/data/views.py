@@ -65,6 +65,18 @@ class View:
         self.mask[region] += cover * (sought - self.mask[region])
         self.others[region] = np.maximum(self.others[region], cover)
 
+    def hide(self, front: Pixels, share: float) -> None:
+        """Let `front` cover that share of the sought object from one side, as a bush or a wall would."""
+        rng, steps = self.rng, np.linspace(-1, 1, self.side, dtype=np.float32)
+        angle, points = rng.uniform(0, 2 * np.pi), int(rng.integers(4, 24))
+        ragged = rng.normal(0, rng.choice([0.003, 0.06]), (points, points)).astype(np.float32)
+        depth = np.float32(np.cos(angle)) * steps + np.float32(np.sin(angle)) * steps[:, None]
+        depth += cv2.resize(ragged, depth.shape, interpolation=cv2.INTER_CUBIC)
+        if (inside := depth[self.mask > 0.5]).size:
+            cover = ((np.quantile(inside, share) - depth) * rng.uniform(20, 120) + 0.5).clip(0, 1).astype(np.float32)
+            self.pixels = cv2.blendLinear(front, self.pixels, cover, 1 - cover)
+            self.mask *= 1 - cover
+
     def repaint(self) -> None:
         """Give a part of the sought object another colour, as when it turns and shows a new side or limb."""
         rng, (x, y, width, height) = self.rng, cv2.boundingRect((self.mask > 0.5).view(np.uint8))

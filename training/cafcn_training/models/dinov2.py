@@ -42,7 +42,7 @@ class _Layer(nn.Module):
             project(normed).unflatten(2, (_HEADS, -1)).transpose(1, 2)
             for project in self.attention["attention"].children()
         )
-        if torch.onnx.is_in_onnx_export():  # the plain pattern, which runtimes recognise and fuse
+        if x.is_cpu:  # twice as quick there, and the pattern that runtimes recognise in an export
             mixed = (query @ key.transpose(2, 3) * (WIDTH // _HEADS) ** -0.5).softmax(-1) @ value
         else:
             mixed = F.scaled_dot_product_attention(query, key, value)

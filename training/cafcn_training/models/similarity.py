@@ -101,7 +101,7 @@ class SimilarityNetwork(Network):
         return 0.0
 
     def encode(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
-        return self._project(self.extract(self.normalise(pixels)))
+        return self.project(self.extract(self.normalise(pixels)))
 
     def encode_cells(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
         """The same for the matcher."""
@@ -110,7 +110,7 @@ class SimilarityNetwork(Network):
         fine, middle, context, _, identity = self.finish(trunk, self.matcher.inherited.context)
         return self.matcher.project(fine, middle, context, identity)
 
-    def _project(self, extracted: Extracted) -> tuple[Tensor, Tensors]:
+    def project(self, extracted: Extracted) -> tuple[Tensor, Tensors]:
         embedding = unit(self.embed(extracted.identity), 1)
         saliency = self.saliency(extracted.context)
         kept = self.keep_context(extracted.context), self.keep_middle(extracted.middle), self.keep_fine(extracted.fine)
@@ -155,7 +155,7 @@ class SimilarityNetwork(Network):
 
     def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
         extracted = self.finish(batch.trunk or self.trunk(self.normalise(batch.pixels)), self.context)
-        encoded = self._project(extracted)
+        encoded = self.project(extracted)
         decoded = self.predict(batch, encoded)
         embedding, saliency = encoded[1][:2]
         # Presence has its own head, so the mask is not taught to fade on a doubtful match.
@@ -173,7 +173,7 @@ class SimilarityNetwork(Network):
         if isinstance(teacher, SimilarityNetwork):
             with torch.no_grad():
                 taught = teacher.extract(teacher.normalise(batch.pixels))
-                lesson = teacher._project(taught)
+                lesson = teacher.project(taught)
                 soft = teacher.predict(batch, lesson).logits.sigmoid()
             loss = loss + 2 * self.imitation_loss(extracted, taught)
             loss = loss + 2 * cosine_distance(embedding, lesson[1][0], dim=-1)

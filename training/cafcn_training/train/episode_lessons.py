@@ -19,8 +19,9 @@ from cafcn_training.data.episodes import Episode, make_episode
 from cafcn_training.data.objects import Entry, Objects, list_objects, read_photo
 from cafcn_training.data.store import held_out
 from cafcn_training.losses import fit_logistic
+from cafcn_training.models import Network
 from cafcn_training.models.similarity import SimilarityNetwork
-from cafcn_training.recipe import Episodes
+from cafcn_training.recipe import Recipe
 from cafcn_training.train.matching import play
 
 _DESCRIBED_SIDE, _DESCRIBED_AT_ONCE = 128, 32
@@ -30,17 +31,17 @@ _VALIDATION_ROUNDS = {"cuda": 128, "cpu": 16}
 class EpisodeLessons:
     epochs_a_step = 0.0
 
-    def __init__(
-        self, network: SimilarityNetwork, samples: Sequence[Sample], spec: Episodes, share: float, run: Path
-    ) -> None:
-        self.network, self.spec = network, spec
+    def __init__(self, network: SimilarityNetwork, samples: Sequence[Sample], recipe: Recipe, run: Path) -> None:
+        self.network, self.spec = network, recipe.episodes
         entries = list_objects(samples)
         # Kept, since an encoder that has trained on would describe the objects differently after a resume.
         if not (run / runs.DESCRIPTORS).exists():
-            np.save(buffer := io.BytesIO(), _describe(network, entries))
+            named = recipe.batches.described_by
+            describer = runs.load_network(named)[0].to(network.saliency.weight.device) if named else network
+            np.save(buffer := io.BytesIO(), _describe(describer, entries))
             write_whole(run / runs.DESCRIPTORS, buffer.getvalue())
         described = np.load(run / runs.DESCRIPTORS)
-        held = held_out([entry.sample for entry in entries], share)
+        held = held_out([entry.sample for entry in entries], recipe.batches.held_out)
         self.training = Objects(entries, described[:, :-1], described[:, -1], ~held)
         self.validation = Objects(entries, described[:, :-1], described[:, -1], held) if held.any() else None
 
@@ -82,16 +83,17 @@ class EpisodeLessons:
 
 
 @torch.no_grad()
-def _describe(network: SimilarityNetwork, entries: Sequence[Entry]) -> Array:
+def _describe(network: Network, entries: Sequence[Entry]) -> Array:
     """For each object, its mean embedding and then its area in pixels. Each photo is encoded once."""
     in_photo = defaultdict(list)
     for index, entry in enumerate(entries):
         in_photo[entry.sample.photo].append(index)
-    photos, rows, grid = list(in_photo), {}, _DESCRIBED_SIDE // 16
+    side = network.input_size if network.downloads else _DESCRIBED_SIDE  # DINOv2's positions fit one size
+    photos, rows, grid = list(in_photo), {}, side // 16
     for start in range(0, len(photos), _DESCRIBED_AT_ONCE):
         chunk = photos[start : start + _DESCRIBED_AT_ONCE]
-        pixels = torch.from_numpy(np.stack([shrink(read_photo(photo), _DESCRIBED_SIDE) for photo in chunk]))
-        embeddings = network.encode(pixels.to(network.saliency.weight.device))[1][0].cpu().numpy()
+        pixels = torch.from_numpy(np.stack([shrink(read_photo(photo), side) for photo in chunk]))
+        embeddings = network.encode(pixels.to(next(network.parameters()).device))[1][0].cpu().numpy()
         for photo, embedding in zip(chunk, embeddings, strict=True):
             for index in in_photo[photo]:
                 mask = np.ascontiguousarray(entries[index].read_mask()).view(np.uint8) * np.uint8(255)

@@ -17,12 +17,22 @@ from cafcn_deploy.types import Array
 from cafcn_training import runs
 from cafcn_training.data.batches import make_batch
 from cafcn_training.data.gist import GistGrouping, describe_scenes
-from cafcn_training.data.grouping import ClutterGrouping, FolderGrouping, LookalikeGrouping, describe
+from cafcn_training.data.grouping import (
+    ClutterGrouping,
+    FolderGrouping,
+    Grouping,
+    LookalikeGrouping,
+    MixedGrouping,
+    SceneGrouping,
+    describe,
+    largest_classes,
+)
 from cafcn_training.data.store import Store
 from cafcn_training.models import Network
 from cafcn_training.models.cafcn import Cafcn
 from cafcn_training.precision import mixed
 from cafcn_training.recipe import Batches, Recipe
+from cafcn_training.train.prominence import Prominence
 from cafcn_training.train.trunk_cache import TrunkCache
 
 _CALIBRATION_GROUPS = 8
@@ -36,6 +46,7 @@ class GroupLessons:
         self, network: Network, teacher: Network | None, samples: Sequence[Sample], recipe: Recipe, run: Path
     ) -> None:
         self.network, self.teacher, self.spec = network, teacher, recipe.batches
+        self._prominence = Prominence(network, teacher) if teacher and recipe.trains == "head" else None
         self.store = Store(samples, network.input_size, next(network.parameters()).device, run)
         parts = [part for part in self.store.split(self.spec.held_out) if len(part)]
         self.training, *self._validation = self._groupings(parts)
@@ -55,6 +66,8 @@ class GroupLessons:
             batch = make_batch(rng, self.store, self.training, self.spec)
         if self._cache:
             batch = replace(batch, trunk=self._cache.features(batch))
+        if self._prominence:
+            return self.network.loss(self._prominence.relabelled(batch), None)
         return self.network.loss(batch, self.teacher)
 
     def validate(self, steps: int) -> dict[str, float]:
@@ -64,34 +77,43 @@ class GroupLessons:
         most = min(max(steps * self.spec.groups * self.spec.group_size, 1), self._sizes[1] * _VIEWS_OF_A_PHOTO)
         return _validate(self.network, self.store, self._validation[0], self.spec, most)
 
-    def _groupings(self, parts: list[Array]) -> list[FolderGrouping]:
-        store = self.store
-        cluttered = store.has_instances & (store.groups >= 0) & (self.spec.clutter > 0)
+    def _groupings(self, parts: list[Array]) -> list[Grouping]:
+        store, spec = self.store, self.spec
+        cluttered = store.has_instances & (store.groups >= 0) & (spec.clutter > 0)
         make_plain = self._plain_grouping(np.flatnonzero(~cluttered))
-        groupings = []
+        groupings: list[Grouping] = []
         for part in parts:
             classes, rest = part[cluttered[part]], part[~cluttered[part]]
-            plain = make_plain(rest) if len(rest) else None
-            groupings.append(
-                plain if plain and not len(classes) else ClutterGrouping(store, classes, plain, self.spec.clutter)
-            )
+            shares: dict[Grouping, float] = {}
+            if len(rest):
+                shares[make_plain(rest)] = max(0, 1 - spec.clutter - spec.scenes)
+            if len(classes):
+                shares[ClutterGrouping(store, classes)] = spec.clutter
+            if len(classes) and spec.scenes and self._prominence and part is parts[0]:
+                largest = largest_classes(store, classes)
+                shares[SceneGrouping(store, largest, describe(store, self._describer(), largest))] = spec.scenes
+            groupings.append(MixedGrouping(shares) if len(shares) > 1 else next(iter(shares)))
         return groupings
 
-    def _plain_grouping(self, indices: Array) -> Callable[[Array], FolderGrouping]:
+    def _plain_grouping(self, indices: Array) -> Callable[[Array], Grouping]:
         store, spec = self.store, self.spec
         if spec.grouping == "gist":
             return partial(GistGrouping, store, descriptors=describe_scenes(store))
         if spec.grouping == "folder" or not len(indices):
             return partial(FolderGrouping, store)
-        # A trained backbone would describe the photos differently after a resume.
-        describer = runs.load_network(spec.described_by)[0].to(store.device) if spec.described_by else self.teacher
-        if not describer and not self.network.downloads:
+        return partial(LookalikeGrouping, store, descriptors=describe(store, self._describer(), indices))
+
+    def _describer(self) -> Network:
+        """A trained backbone would describe the photos differently after a resume."""
+        if self.spec.described_by:
+            return runs.load_network(self.spec.described_by)[0].to(self.store.device)
+        if not self.teacher and not self.network.downloads:
             raise InputError('grouping = "lookalike" needs a teacher, described_by, or a network with a frozen DINOv2')
-        return partial(LookalikeGrouping, store, descriptors=describe(store, describer or self.network, indices))
+        return self.teacher or self.network
 
 
 @torch.no_grad()
-def _validate(network: Network, store: Store, grouping: FolderGrouping, spec: Batches, most: int) -> dict[str, float]:
+def _validate(network: Network, store: Store, grouping: Grouping, spec: Batches, most: int) -> dict[str, float]:
     """Also calibrates presence, since these are the only pictures that the network has not learnt from."""
     spec = msgspec.structs.replace(spec, groups=max(1, min(_GROUPS_AT_ONCE, most // spec.group_size)))
     pictures = min(_MOST_PICTURES[store.device.type], most)

@@ -153,7 +153,7 @@ class _Trainer:
         if recipe.trains != "matcher":
             self.lessons.append(GroupLessons(network, teacher, samples, recipe, run))
         if recipe.trains != "head" and isinstance(network, SimilarityNetwork) and network.matcher:
-            self.lessons.append(EpisodeLessons(network, samples, recipe.episodes, recipe.batches.held_out, run))
+            self.lessons.append(EpisodeLessons(network, samples, recipe, run))
         self.wrapped: nn.Module = _Objective(self.network)
         if distributed.is_initialized():
             self.wrapped = nn.parallel.DistributedDataParallel(self.wrapped, find_unused_parameters=True)

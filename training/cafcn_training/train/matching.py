@@ -18,7 +18,7 @@ from cafcn_training.losses import bce_and_iou
 from cafcn_training.models.similarity import SimilarityNetwork
 
 _LEAST_AREA = 0.0008
-_ABSENT_WEIGHT = 1.0
+_GONE_TO_THERE = (0.2, 0.55)  # the shares in sight between which a followed thing comes to count as present
 
 
 class Played(NamedTuple):
@@ -77,13 +77,15 @@ def play(network: SimilarityNetwork, episodes: Sequence[Episode], rng: np.random
         found, marked = logits > 0, truth > 0.5
         iou = (found & marked).sum((1, 2, 3)) / (found | marked).sum((1, 2, 3)).clamp_min(1)
         # A mask on the wrong thing is no find, so presence also warns of mistakes.
-        hit = present * (iou / 0.4).clamp(max=1)
+        in_sight = np.array([one.in_sight[frame] if one.following else 1 for one in episodes])
+        counts = torch.tensor(np.interp(in_sight, _GONE_TO_THERE, (0, 1)), dtype=iou.dtype, device=device)
+        hit = present * (iou / 0.4).clamp(max=1) * counts
         empty = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean((1, 2, 3))
         masks = bce_and_iou(logits, truth, present) + 0.4 * bce_and_iou(decoded.side_logits[0], truth, present)
         judged = F.binary_cross_entropy_with_logits(decoded.presence.float(), hit)
-        losses.append(masks * present.float().mean() + _ABSENT_WEIGHT * (empty * ~present).mean() + 0.4 * judged)
+        losses.append(masks * present.float().mean() + (empty * ~present).mean() + 0.4 * judged)
         following = torch.tensor([episode.following for episode in episodes], device=device)
-        rows.append((following, present, iou, decoded.presence.detach().float()))
+        rows.append((following, present & (counts > 0.5), iou, decoded.presence.detach().float()))
 
         guesses = logits.detach().sigmoid()[:, 0].cpu().numpy()
         for index, episode in enumerate(episodes):

@@ -15,6 +15,9 @@ _WARM_UP = 0.03
 
 def freeze(network: Network, recipe: Recipe) -> None:
     network.backbone.requires_grad_(recipe.optimiser.backbone_rate > 0)
+    for parameter in network.parameters():
+        if recipe.optimiser.wide_rate == 0 and _is_wide(parameter):
+            parameter.requires_grad_(False)
     if recipe.trains != "all":
         if not isinstance(network, SimilarityNetwork):
             raise InputError(f'trains = "{recipe.trains}" needs a network of kind "edge" or "large"')
@@ -31,7 +34,7 @@ def make_optimiser(network: Network, recipe: Recipe) -> torch.optim.Optimizer:
     for parameter in network.parameters():
         if parameter.requires_grad:
             rate = spec.backbone_rate if id(parameter) in pretrained else spec.rate
-            if spec.wide_rate is not None and parameter.shape[-2:] == (7, 7):
+            if spec.wide_rate is not None and _is_wide(parameter):
                 rate = spec.wide_rate
             groups.setdefault((rate, spec.weight_decay if parameter.ndim > 1 else 0), []).append(parameter)
     options = [{"params": p, "peak": rate, "lr": rate, "weight_decay": decay} for (rate, decay), p in groups.items()]
@@ -52,3 +55,7 @@ def set_rate(optimiser: torch.optim.Optimizer, spec: Optimiser, progress: float,
     }[spec.schedule]
     for group in optimiser.param_groups:
         group["lr"] = group["peak"] * factor
+
+
+def _is_wide(parameter: torch.Tensor) -> bool:
+    return parameter.shape[-2:] == (7, 7)
