@@ -1,6 +1,7 @@
 """Switches that change the whole process. The command sets them; the library leaves its host as it is."""
 
 import atexit
+import gc
 import os
 import signal
 import sys
@@ -20,6 +21,7 @@ def set_up_command() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up as Ctrl-C does
     # Our own threads fill the cores, and NumPy's idle ones would spin beside them at start-up.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    gc.set_threshold(20_000)  # importing makes many objects and no garbage
 
 
 def reserve_stdout() -> TextIO:

@@ -88,7 +88,7 @@ class _Timer:
     def stages(self) -> dict[str, float]:
         inference, picture = self.inference, self.pictures[1]
         encoded = inference.encode([picture])
-        photo = LoadedPhoto(self.photos[1], picture)
+        photo = LoadedPhoto(self.photos[1], len(picture.pixels), picture)
         (result,) = self.pipeline.postprocessor.results("", photo, inference.decode(encoded, self.bank))
 
         def median(work: Callable[[], object]) -> float:

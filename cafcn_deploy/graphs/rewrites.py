@@ -4,17 +4,17 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
+from cafcn_deploy.backends import RUNTIMES
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.graphs.editing import GraphEditor, attributes, is_plain
 
-_CPU_BACKENDS = ("openvino", "onnxruntime")
 _LEAST_REACH = 3  # smaller kernels waste too little to pay for the extra layers
 
 
 def rewrite_exactly(model: onnx.ModelProto, variant: Variant) -> onnx.ModelProto:
-    if variant.backend not in _CPU_BACKENDS:  # on a GPU, one large launch beats several small ones
+    if RUNTIMES[variant.backend].for_gpus:  # on a GPU, one large launch beats several small ones
         return model
-    repairs = [shift_signed_concatenation] if variant.backend == "openvino" else []
+    repairs = [shift_signed_concatenation, normalise_by_rows] if variant.backend == "openvino" else []
     return GraphEditor(model).apply([deconvolve_by_phase, skip_padding, *repairs])
 
 
@@ -78,12 +78,35 @@ def skip_padding(graph: GraphEditor, node: NodeProto) -> str | None:
     return total
 
 
+def normalise_by_rows(graph: GraphEditor, node: NodeProto) -> str | None:
+    """Normalise and round the pixels as they lie, and only then put the channels first.
+
+    OpenVINO convolves with channels last, so it then drops that step. Otherwise it turns the picture there and back.
+    """
+    chain = _chain(graph, node.output[0], "DequantizeLinear", "QuantizeLinear", "Sub", "Transpose", "Cast")
+    if not chain or graph.weights[chain[1].input[1]].size > 1:
+        return None
+    _, quantiser, shifting, turning, widening = chain
+    side = graph.height(turning.output[0])
+    mean = np.tile(graph.weights[shifting.input[1]].ravel(), side)
+    pixels = graph.add("Cast", graph.add("Reshape", widening.input[0], [0, side, -1]), **attributes(widening))
+    rows = graph.add("Sub", pixels, mean)
+    rounded = graph.add("DequantizeLinear", graph.add("QuantizeLinear", rows, *quantiser.input[1:]), *node.input[1:])
+    return graph.add("Transpose", graph.add("Reshape", rounded, [0, side, side, 3]), perm=[0, 3, 1, 2])
+
+
 def _signed_concatenation(graph: GraphEditor, tensor: str) -> NodeProto | None:
     """The quantiser, if the tensor is a concatenation that was rounded to signed INT8."""
+    chain = _chain(graph, tensor, "DequantizeLinear", "QuantizeLinear", "Concat")
+    return chain[1] if chain and graph.weights[chain[1].input[2]].dtype == np.int8 else None
+
+
+def _chain(graph: GraphEditor, tensor: str, *operators: str) -> list[NodeProto] | None:
+    """The nodes that lead to the tensor through their first inputs, from the last, if they are of those operators."""
     chain = []
-    for operator in ("DequantizeLinear", "QuantizeLinear", "Concat"):
+    for operator in operators:
         if not (node := graph.producers.get(tensor)) or node.op_type != operator:
             return None
         chain.append(node)
         tensor = node.input[0]
-    return chain[1] if graph.weights[chain[1].input[2]].dtype == np.int8 else None
+    return chain

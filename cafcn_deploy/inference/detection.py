@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from cafcn_deploy.inputs.loaded import LoadedPhoto
@@ -37,6 +37,9 @@ class Detection:
         if self.evidence is None:
             return to_log_odds(int(self.mask.pixels.max()) / 255)
         return self.evidence + to_log_odds(self.prior)
+
+    def with_log_odds(self, log_odds: float) -> "Detection":
+        return replace(self, evidence=log_odds - to_log_odds(self.prior))
 
 
 class Detector(Protocol):

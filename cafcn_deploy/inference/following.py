@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -14,7 +15,7 @@ from cafcn_deploy.inference.recognition import Recogniser
 from cafcn_deploy.inference.references import MarkedPhoto
 from cafcn_deploy.inference.windows import CONTEXT, Regions, extent_of, tiles, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
-from cafcn_deploy.soft_mask import SoftMask, reproject, slices
+from cafcn_deploy.soft_mask import SoftMask, reproject
 from cafcn_deploy.types import Array, Box, Size
 
 # The prior log odds of a match: where the thing just was, near where it was lost, and anywhere else.
@@ -32,26 +33,25 @@ _FRINGE = np.ones((5, 5), np.uint8)
 _SURE = 10.0
 
 
+class _Sighting(NamedTuple):
+    found: Detection
+    extent: Array | None = None
+    """None unless it is the followed thing."""
+
+
 class Follower:
     """The state of one followed thing. It starts from a frame in which it is marked."""
 
     def __init__(self, matcher: Matcher, start: MarkedPhoto) -> None:
-        photo, mask = start.photo, start.mask
-        assert mask is not None
+        photo = start.photo
+        assert start.mask is not None
         self._matcher, self._size = matcher, photo.size
-        marked = np.ascontiguousarray(mask).view(np.uint8)
-        box: Box = tuple(cv2.boundingRect(marked))  # type: ignore[assignment]
+        cells, self._mask, box = matcher.remember(photo, start.mask, start.boxed)
         self._extent, self._velocity = extent_of(box), np.zeros(2)
-        self._mask = SoftMask(marked[slices(box)] * np.uint8(255), box, photo.size)
-        self._centre = self._extent[:2]
+        self._centre = self._extent[:2].copy()
         """Where the object was when `_mask` was made."""
         self._lost_for = 0
         self._search: Iterator[Box] = iter(())
-        look = matcher.look(photo, window_around(self._extent, photo.size))
-        cells = matcher.cells(look, self._mask_over(look.window))
-        outline = matcher.outline(look, cells, box) if start.boxed else None
-        if outline:
-            self._mask, cells = outline, matcher.cells(look, outline.pixels / 255)
         self._recogniser = Recogniser(matcher, cells, self._mask)
         self._lookalikes = Lookalikes(matcher, self._recogniser)
         self._lookalikes.saw_followed(photo, self._extent)
@@ -69,13 +69,14 @@ class Follower:
             look = self._matcher.look(photo, window)
             odds = _RETURNED if self._lost_for else _STILL_THERE
             found = self._recogniser.find(look, odds, self._mask_over(window), was_lost=self._lost_for > 0)
-            found = self._unless_lookalike(found, odds)
-            if found.log_odds < 0:
-                found = max(found, self._search_in(photo, self._next_window()), key=lambda one: one.log_odds)
+            seen = self._sighting(found, odds)
+            if seen.found.log_odds < 0:
+                seen = max(seen, self._search_in(photo, self._next_window()), key=lambda one: one.found.log_odds)
         else:
-            found = self._search_in(photo, self._next_window())
-        if found.log_odds >= 0 and len(regions := Regions(found.mask)):
-            found = self._accept(found, regions)
+            seen = self._search_in(photo, self._next_window())
+        found, extent = seen
+        if extent is not None:
+            self._move_to(found.mask, extent)
             self._lookalikes.saw_followed(photo if self._recogniser.is_whole(found.mask) else None, self._extent)
             return found
         self._lost_for += 1
@@ -100,33 +101,33 @@ class Follower:
             return window_around(self._extent, self._size, 3 * CONTEXT)
         return next(self._search)
 
-    def _search_in(self, photo: LoadedPhoto, window: Box) -> Detection:
+    def _search_in(self, photo: LoadedPhoto, window: Box) -> _Sighting:
         """Only a closer look at the best candidate can find the thing again."""
         look = self._matcher.look(photo, window)
         candidate = self._recogniser.glance(look)
         extents = [extent_of(box) for box in Regions(candidate.mask).boxes] if candidate.log_odds >= _CANDIDATE else []
         extents = [extent for extent in extents if not self._lookalikes.is_known(extent)]
         if not extents:
-            return replace(candidate, evidence=min(candidate.log_odds, _CANDIDATE))
+            return _Sighting(replace(candidate, evidence=min(candidate.log_odds, _CANDIDATE)))
         extent = extents[0]
         extent[2:] = np.maximum(extent[2:], 0.7 * self._extent[2:])
         look = self._matcher.look(photo, window_around(extent, photo.size))
-        return self._unless_lookalike(self._recogniser.find(look, _ELSEWHERE), _ELSEWHERE)
+        return self._sighting(self._recogniser.find(look, _ELSEWHERE), _ELSEWHERE)
 
-    def _unless_lookalike(self, found: Detection, odds: float) -> Detection:
-        if found.log_odds >= 0 and len(regions := Regions(found.mask)):
-            extent = regions.extent(self._own_regions(regions))
-            if are_apart(extent, self._extent) and self._lookalikes.includes(extent, found.log_odds - odds):
-                return replace(found, evidence=_CANDIDATE)
-        return found
-
-    def _accept(self, found: Detection, regions: Regions) -> Detection:
+    def _sighting(self, found: Detection, odds: float) -> _Sighting:
+        """The match without its stray regions, unless it is too weak or is a lookalike."""
+        if found.log_odds < 0 or not len(regions := Regions(found.mask)):
+            return _Sighting(found)
         own = self._own_regions(regions)
-        pixels = found.mask.pixels
-        if not own.all():
-            pixels = pixels * (1 - (cv2.dilate(regions.cells(~own), _FRINGE) & (1 - regions.cells(own))))
-        self._mask = replace(found.mask, pixels=pixels)
         extent = regions.extent(own)
+        if are_apart(extent, self._extent) and self._lookalikes.includes(extent, found.log_odds - odds):
+            return _Sighting(replace(found, evidence=_CANDIDATE))
+        if not own.all():
+            stray = cv2.dilate(regions.cells(~own), _FRINGE) & (1 - regions.cells(own))
+            found = replace(found, mask=replace(found.mask, pixels=found.mask.pixels * (1 - stray)))
+        return _Sighting(found, extent)
+
+    def _move_to(self, mask: SoftMask, extent: Array) -> None:
         if self._lost_for or np.abs((extent[:2] - self._centre) / self._extent[2:]).max() > _LEAP:
             self._velocity = np.zeros(2)
         else:
@@ -135,11 +136,12 @@ class Follower:
         extent[2:] = np.clip(extent[2:], _SHRINK * self._extent[2:], _GROW * self._extent[2:])
         self._usual_size += _SETTLING * (extent[2:] - self._usual_size)
         extent[2:] = np.maximum(extent[2:], _LEAST_WINDOW * self._usual_size)
-        self._extent, self._centre, self._lost_for = extent, extent[:2].copy(), 0
-        return replace(found, mask=self._mask)
+        self._mask, self._extent, self._centre, self._lost_for = mask, extent, extent[:2].copy(), 0
 
     def _own_regions(self, regions: Regions) -> Array:
         """The region that best continues the object, and those that lie with it."""
+        if len(regions) == 1:
+            return np.ones(1, bool)
         centres = regions.boxes[:, :2] + regions.boxes[:, 2:] / 2
         gaps = np.maximum(np.abs(centres - self._extent[:2]) - regions.boxes[:, 2:] / 2, 0) / self._extent[2:]
         away = gaps.max(1) * (self._lost_for <= _GRACE)

@@ -150,7 +150,8 @@ class _GroupTasks(Generic[T]):
     def _predict(self, indices: Sequence[int]) -> list[T]:
         kept = self.banked.get(indices[0]) if self.keeps_features else None
         chunk = kept.result() if kept else self._read(indices)
-        photos = {index: LoadedPhoto(self.group.photos[index], picture) for index, picture in chunk.pictures.items()}
+        side = self.model.manifest.input_size
+        photos = {index: LoadedPhoto(self.group.photos[index], side, one) for index, one in chunk.pictures.items()}
         outcomes: dict[int, list[Detection] | InputError] = dict(chunk.errors)
         if photos and self.group.references:
             outcomes |= zip(photos, self._search(self.group.references, list(photos.values())), strict=True)

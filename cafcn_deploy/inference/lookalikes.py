@@ -36,7 +36,7 @@ class Lookalikes:
         """Give no `photo` if the thing is partly hidden: its other parts would pass for lookalikes."""
         self._known.clear()
         if photo and (not self._kept or self._frame - self._kept[0] >= _KEEP_EVERY):
-            self._kept = self._frame, LoadedPhoto(photo.full.copy(), photo.picture), extent.copy()
+            self._kept = self._frame, LoadedPhoto(photo.full.copy(), photo.side), extent.copy()
 
     def is_known(self, extent: Array) -> bool:
         """If it is, that lookalike's place moves along with it."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -41,6 +41,15 @@ class Look:
     index: int
 
 
+class Remembered(NamedTuple):
+    """A marked object."""
+
+    cells: Array
+    """Those of a window around it, labelled."""
+    mask: SoftMask
+    box: Box
+
+
 class Matcher:
     """A loaded matcher engine. Any thread may call it."""
 
@@ -70,16 +79,17 @@ class Matcher:
             cells[:, -QUARTERS:] = quarter_labels(mask, self.side // 16)
         return cells
 
-    def remember(self, photo: LoadedPhoto, mask: Array, boxed: bool = False) -> Array:
-        """The labelled cells of a window around the object that the booleans mark."""
+    def remember(self, photo: LoadedPhoto, mask: Array, boxed: bool = False) -> Remembered:
+        """Encode a window around the object that the booleans mark."""
         marked = np.ascontiguousarray(mask).view(np.uint8)
         box: Box = tuple(cv2.boundingRect(marked))  # type: ignore[assignment]
         look = self.look(photo, window_around(extent_of(box), photo.size))
         cells = self.cells(look, shrink(marked[slices(look.window)] * np.uint8(255), self.side) / 255)
-        outline = self.outline(look, cells, box) if boxed else None
-        return self.cells(look, outline.pixels / 255) if outline else cells
+        if boxed and (outline := self._outline(look, cells, box)):
+            return Remembered(self.cells(look, outline.pixels / 255), outline, box)
+        return Remembered(cells, SoftMask(marked[slices(box)] * np.uint8(255), box, photo.size), box)
 
-    def outline(self, look: Look, cells: Array, box: Box) -> SoftMask | None:
+    def _outline(self, look: Look, cells: Array, box: Box) -> SoftMask | None:
         """The object in a box, if the mask spans the box as its object would. A box's corners are background."""
         inside = reproject(np.ones((1, 1), np.uint8), box, look.window, (self.side // 2,) * 2)
         found = self.decode(look, self.make_bank(Memory([cells]), following=True, prior=inside)).mask

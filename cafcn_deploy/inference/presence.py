@@ -16,7 +16,6 @@ from cafcn_deploy.results import Result
 from cafcn_deploy.soft_mask import SoftMask, reproject
 from cafcn_deploy.types import Array, Pixels
 
-_BLANK_RANGE = 8  # grey levels
 _ATTENTION_SIZE = (64, 64)
 
 
@@ -32,14 +31,14 @@ class Postprocessor:
 
     def results(self, name: str, photo: LoadedPhoto, detections: Sequence[Detection]) -> list[Result]:
         """A result for each of a photo's detections, in their order."""
-        if is_blank(photo.picture.pixels):  # blank pictures match each other perfectly, but hold no object
+        if photo.is_blank:  # blank pictures match each other perfectly, but hold no object
             detections = [replace(one, mask=one.mask.emptied(), evidence=-float("inf")) for one in detections]
         odds = [detection.log_odds for detection in detections]
         masks = [
             detection.mask.emptied() if self._rejects(detection, from_log_odds(own)) else detection.mask
             for detection, own in zip(detections, odds, strict=True)
         ]
-        masks, odds = compete([_visible(mask, photo.picture.alpha) for mask in masks], odds, self.threshold)
+        masks, odds = compete([_visible(mask, photo.alpha) for mask in masks], odds, self.threshold)
         qualities = [estimate_iou(mask, own) for mask, own in zip(masks, odds, strict=True)]
         if self.refine:
             masks = [self._refined(mask, photo) for mask in masks]
@@ -56,14 +55,6 @@ class Postprocessor:
         """A model that cannot judge presence keeps a mask that is too faint to count, since the papers score it."""
         too_faint = detection.evidence is None and score <= self.threshold
         return score < self.min_score and not too_faint
-
-
-def is_blank(pixels: Pixels) -> bool:
-    """Whether a picture is all one colour. A few pixels settle it for almost every picture."""
-    some = pixels[::61, ::61, 1].ravel().tolist()
-    if max(some) - min(some) > _BLANK_RANGE:
-        return False
-    return bool((pixels.max(0).max(0) - pixels.min(0).min(0)).max() <= _BLANK_RANGE)
 
 
 def fit_to_edges(mask: SoftMask, photo: LoadedPhoto) -> SoftMask:

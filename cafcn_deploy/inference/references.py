@@ -121,7 +121,7 @@ def _labelled_cells(model: Model, matcher: Matcher, references: Sequence[Referen
 
     def read(reference: Reference) -> tuple[LoadedPhoto, Array | None, Picture]:
         marked = read_reference(reference, matcher.side)
-        cells = None if marked.mask is None else matcher.remember(marked.photo, marked.mask, marked.boxed)
+        cells = None if marked.mask is None else matcher.remember(marked.photo, marked.mask, marked.boxed).cells
         picture = cut_out(marked, matcher.side)
         marked.photo.release()
         return marked.photo, cells, picture
@@ -140,7 +140,7 @@ def _labelled_cells(model: Model, matcher: Matcher, references: Sequence[Referen
         member = next(slot for slot, one in enumerate(distinct) if np.array_equal(one, summaries[index]))
         (found,) = model.decode(encoded[index], bank, [member])
         mask = found.mask.full()
-        labelled = matcher.remember(photos[index], mask >= min(128, mask.max()))
+        labelled = matcher.remember(photos[index], mask >= min(128, mask.max())).cells
         photos[index].release()
         return labelled, found.log_odds >= 0
 
@@ -158,7 +158,7 @@ def read_reference(reference: Reference, side: int) -> MarkedPhoto:
     label = str(reference.photo) if isinstance(reference.photo, str | PathLike) else "a reference"
     if reference.mask is not None and reference.box is not None:
         raise InputError(f"{label}: give it a mask or a box, not both")
-    photo = LoadedPhoto.read(reference.photo, side)
+    photo = LoadedPhoto(reference.photo, side)
     if reference.box is not None:
         return MarkedPhoto(photo, _box_mask(reference.box, photo, label), boxed=True)
     mask = read_reference_mask(reference.photo) if reference.mask is None else read_mask(reference.mask)

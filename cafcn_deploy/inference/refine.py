@@ -20,7 +20,7 @@ _NOISE = 12.0**2  # the variance, in grey levels, that is never taken for a diff
 _EVIDENCE = 0.3  # neighbouring pixels are not independent witnesses
 _MOST_EVIDENCE = 3.0  # in logits: colour alone cannot overturn what the network is sure of
 _CONTRAST = 2.5
-_TILE = 192
+_TILE = 128
 
 
 def refine_mask(mask: SoftMask, photo: Pixels) -> SoftMask:
@@ -46,10 +46,10 @@ def refine(mask: Pixels, photo: Pixels) -> Pixels:
         rows = slice(max(0, int(top * down) - 1), int((top + _TILE) * down) + 2)
         columns = slice(max(0, int(left * across) - 1), int((left + _TILE) * across) + 2)
         if doubtful[rows, columns].any():
-            tile = photo[top : top + _TILE, left : left + _TILE].astype(np.float32)
+            tile = photo[top : top + _TILE, left : left + _TILE]
             to_small = np.array([[across, 0, (left + 0.5) * across - 0.5], [0, down, (top + 0.5) * down - 0.5]])
             enlarged = (_sample(plane, to_small, tile) for plane in (coefficients, prior))
-            refined[top : top + _TILE, left : left + _TILE] = _posterior(tile, *enlarged) * 255 + 0.5
+            refined[top : top + _TILE, left : left + _TILE] = _posterior(tile, *enlarged)
     return refined
 
 
@@ -70,10 +70,12 @@ def _discriminant(colour: Array, probability: Array) -> Array:
     return np.dstack([slope, -_channel_sum(slope * (means[0] + means[1]) / 2)])
 
 
-def _posterior(colour: Array, coefficients: Array, prior: Array) -> Array:
-    evidence = _channel_sum(coefficients[..., :3] * colour) + coefficients[..., 3]
+def _posterior(colour: Pixels, coefficients: Array, prior: Array) -> Array:
+    """The probability times 255, ready to be truncated."""
+    coefficients *= cv2.cvtColor(colour.astype(np.float32), cv2.COLOR_RGB2RGBA)  # whose fourth channel is 1
+    evidence = (coefficients.reshape(-1, 4) @ np.ones(4, np.float32)).reshape(prior.shape)
     logits = prior + evidence.clip(-_MOST_EVIDENCE, _MOST_EVIDENCE)
-    return np.asarray(0.5 + 0.5 * np.tanh(_CONTRAST / 2 * logits))
+    return np.asarray(128 + 127.5 * np.tanh(_CONTRAST / 2 * logits))
 
 
 def _channel_sum(planes: Array) -> Array:

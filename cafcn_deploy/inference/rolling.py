@@ -11,8 +11,7 @@ from cafcn_deploy.errors import InputError
 from cafcn_deploy.inference.detection import MEMBER_PRIOR, Detection, to_log_odds
 from cafcn_deploy.inference.model import Bank, Encoded, Model
 from cafcn_deploy.inference.motion import JUMP, cell_change, cell_colours
-from cafcn_deploy.inference.presence import is_blank
-from cafcn_deploy.inputs.loaded import LoadedPhoto
+from cafcn_deploy.inputs.loaded import LoadedPhoto, is_blank
 from cafcn_deploy.types import Array, Pixels
 
 SPACING = 10

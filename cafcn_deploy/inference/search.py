@@ -63,19 +63,18 @@ class PictureSearch:
         self._matcher, self._targets, self._photo = search.matcher, search.targets, photo
         self._closer_looks: list[Look] = []
         # Each further object is another chance of a false find, and is less likely to be in any one picture.
-        self._handicap, misses = math.log(len(self._targets)) / 2, 0
+        self._prior, misses = from_log_odds(-math.log(len(self._targets)) / 2), 0
         nothing = SoftMask.whole(np.zeros((self._matcher.side // 2,) * 2, np.uint8), photo.size)
         untried = Detection(nothing, _UNTRIED, np.zeros((self._matcher.side // 16,) * 2, np.float32))
         self.found = dict.fromkeys(self._targets, untried)
         for name in self._likeliest_first(whole, self._targets):
             if misses < _MOST_MISSES:
                 self.found[name] = self._look_closer(name, self._decode(name, whole))
-                misses = misses + 1 if self.found[name].log_odds < self._handicap else 0
+                misses = misses + 1 if self.found[name].log_odds < 0 else 0
 
     @property
     def detections(self) -> list[Detection]:
-        prior = from_log_odds(-self._handicap)
-        return [replace(one, object=name, prior=prior) for name, one in self.found.items()]
+        return [replace(one, object=name) for name, one in self.found.items()]
 
     @property
     def missing(self) -> list[Name]:
@@ -104,7 +103,7 @@ class PictureSearch:
 
     def _keep_if_better(self, name: Name, seen: Detection, penalty: float) -> None:
         if seen.log_odds - penalty > self.found[name].log_odds:
-            self.found[name] = replace(seen, evidence=seen.log_odds - penalty)
+            self.found[name] = seen.with_log_odds(seen.log_odds - penalty)
 
     def _likeliest_first(self, look: Look, names: Iterable[Name]) -> list[Name]:
         names = list(names)
@@ -114,12 +113,12 @@ class PictureSearch:
         return sorted(names, key=lambda name: -(embeddings @ self._targets[name].vectors.T).max())
 
     def _decode(self, name: Name, look: Look) -> Detection:
-        return self._matcher.decode(look, self._targets[name].bank)
+        return replace(self._matcher.decode(look, self._targets[name].bank), prior=self._prior)
 
     def _look_closer(self, name: Name, first: Detection) -> Detection:
         """Look again at each of the first look's small regions, and put the masks together."""
         regions = Regions(first.mask, _FAINT)
-        if first.log_odds < _HOPELESS + self._handicap or not len(regions):
+        if first.log_odds < _HOPELESS or not len(regions):
             return first
         boxes = regions.boxes[regions.masses >= 0.1 * regions.masses[0]]
         windows = merge_overlapping([window_around(extent_of(box), self._photo.size) for box in boxes])
@@ -134,7 +133,8 @@ class PictureSearch:
                 masks.append(SoftMask(pixels, window, self._photo.size))
         mask = _joined(masks)
         attention = reproject(first.attention, first.mask.window, mask.window, first.attention.shape[::-1])
-        return Detection(mask, first.log_odds + _CLOSER_WEIGHT * (best.log_odds - first.log_odds), attention)
+        log_odds = first.log_odds + _CLOSER_WEIGHT * (best.log_odds - first.log_odds)
+        return replace(first, mask=mask, attention=attention).with_log_odds(log_odds)
 
     def _closer_look(self, window: Box) -> Look:
         for look in self._closer_looks:

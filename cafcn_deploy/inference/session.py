@@ -86,8 +86,8 @@ class Session:
         """
 
         def add() -> None:
-            start = mark if frame is None else read_mark(mark, LoadedPhoto.read(frame, self._side))
-            self._detector.add(name, start, view, (LoadedPhoto.read(photo, self._side) for photo in since))
+            start = mark if frame is None else read_mark(mark, LoadedPhoto(frame, self._side))
+            self._detector.add(name, start, view, (LoadedPhoto(photo, self._side) for photo in since))
 
         self._pool.submit(add).result()
 
@@ -154,7 +154,7 @@ class Session:
 
     def _read(self, frame: Frame) -> LoadedPhoto:
         try:
-            return LoadedPhoto.read(frame.photo, self._side)
+            return LoadedPhoto(frame.photo, self._side)
         except InputError as error:
             raise InputError(f"frame {frame.stamp.number}: {error}") from error
 

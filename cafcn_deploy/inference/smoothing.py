@@ -62,4 +62,4 @@ class Smoother:
             now.log_odds = keep * min(max(past.log_odds, lowest), highest) + (1 - keep) * log_odds
             log_odds = now.log_odds + past.leaning
         now.leaning = math.copysign(_HYSTERESIS, log_odds - self._boundary)
-        return replace(detection, mask=mask, evidence=log_odds - to_log_odds(detection.prior)) if past else detection
+        return replace(detection, mask=mask).with_log_odds(log_odds) if past else detection

@@ -62,9 +62,10 @@ class Regions:
 
     def __init__(self, mask: SoftMask, threshold: float = 0.5) -> None:
         count, self._labels, stats, _ = cv2.connectedComponentsWithStats(above(mask.pixels, threshold))
-        masses = np.bincount(self._labels.ravel(), mask.pixels.ravel(), count)[1:]
+        masses = np.bincount(self._labels.ravel(), mask.pixels.ravel(), count)[1:] if count > 2 else np.ones(count - 1)
         self._order = np.argsort(-masses, kind="stable")
         self.masses = masses[self._order]
+        """Only their ratios mean anything."""
         scale = np.array(mask.window[2:]) / mask.pixels.shape[::-1]
         self.boxes = stats[1:, :4][self._order] * np.tile(scale, 2) + [*mask.window[:2], 0, 0]
         """x, y, width and height in the picture's pixels, as floats."""

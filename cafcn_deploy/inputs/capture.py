@@ -67,9 +67,9 @@ class Capture:
         self.failure: str | None = None
         """Why a file gave fewer frames than it should have."""
         self._next_number = 0
-        self._first = self._connect_by(deadline)
-        if source.size and source.size != self._first.size:
-            log.warning("%s: gives %d×%d, not the %d×%d asked for.", source.label, *self._first.size, *source.size)
+        self.first = self._connect_by(deadline)
+        if source.size and source.size != self.first.size:
+            log.warning("%s: gives %d×%d, not the %d×%d asked for.", source.label, *self.first.size, *source.size)
         self.live, self.pixel_aspect = self._reader.live, self._reader.pixel_aspect
         self._own_rate = self._reader.rate
         self.rate = min(self._own_rate, source.fps or self._own_rate)
@@ -131,7 +131,7 @@ class Capture:
         return first
 
     def _recorded(self) -> Iterator[Decoded]:
-        decoded: Decoded | None = self._first
+        decoded: Decoded | None = self.first
         seconds = 0.0
         while decoded is not None:
             seconds = decoded.seconds
@@ -144,7 +144,7 @@ class Capture:
         self._enter("ended", seconds)
 
     def _live(self, began: float) -> Iterator[Decoded]:
-        decoded: Decoded | None = self._first
+        decoded: Decoded | None = self.first
         pause, since = FIRST_PAUSE, began
         while not self._stop.is_set():
             if decoded is not None:

@@ -10,6 +10,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from cafcn_deploy.bands import bands
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.inputs.colour import as_rgb, profile_of, to_srgb
 from cafcn_deploy.inputs.decoders import open_image
@@ -59,7 +60,7 @@ def read_header(photo: Path | bytes) -> Header:
 def read_picture(photo: Photo, side: int) -> Picture:
     """Read a photo at the network's size, decoding no more of it than that needs."""
     if isinstance(photo, np.ndarray):
-        return Picture(shrink(_checked(photo), side), (photo.shape[1], photo.shape[0]))
+        return Picture(shrink(checked_array(photo), side), (photo.shape[1], photo.shape[0]))
     with open_image(photo) as image:
         width, height = image.size
         # A draft changes the image in place, which a caller's own image must be spared.
@@ -80,12 +81,12 @@ def read_picture(photo: Photo, side: int) -> Picture:
 def read_layers(photo: Photo) -> Layers:
     """Read a photo at its own size, keeping its transparency and its colour space."""
     if isinstance(photo, np.ndarray):
-        return Layers(_checked(photo))
+        return Layers(checked_array(photo))
     with open_image(photo) as image:
         rgb, alpha, profile = _decode(image, photo)
         orientation = image.getexif().get(_ORIENTATION, 1)
         upright_alpha = None if alpha is None else turn_upright(alpha, orientation)
-        return Layers(turn_upright(np.asarray(rgb), orientation), upright_alpha, profile)
+        return Layers(turn_upright(_as_array(rgb), orientation), upright_alpha, profile)
 
 
 def read_full(photo: Photo) -> Pixels:
@@ -110,13 +111,16 @@ def shrink(pixels: Pixels, side: int, extent: tuple[float, float] | None = None)
     if max(width, height) > max(_THIN * min(width, height), 2 * side):  # the square below would dwarf the photo
         smaller = min(pixels.shape[1], side), min(pixels.shape[0], side)
         return np.asarray(cv2.resize(cv2.resize(pixels, smaller, interpolation=cv2.INTER_AREA), (side, side)), np.uint8)
+    while min(width, height) >= 2 * side and max(width, height) > 4 * side:  # the one reduction that is vectorised
+        pixels = np.asarray(cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), np.uint8)
+        width, height = min(width / 2, pixels.shape[1]), min(height / 2, pixels.shape[0])
     # Bilinear sampling holds up to 2×, and averaging whole blocks is far quicker than a general filter.
     span = side * math.ceil(max(width, height) / (2 * side))
     sampled = cv2.resize(pixels, None, fx=span / width, fy=span / height)[:span, :span]
     return np.asarray(cv2.resize(sampled, (side, side), interpolation=cv2.INTER_AREA), np.uint8)
 
 
-def _checked(array: Pixels) -> Pixels:
+def checked_array(array: Pixels) -> Pixels:
     if array.dtype != np.uint8:
         raise InputError(f"an array's dtype must be uint8, not {array.dtype}")
     if array.ndim != 3 or array.shape[2] != 3 or not array.size:
@@ -143,6 +147,13 @@ def _decode(image: Image.Image, photo: Photo) -> tuple[Image.Image, Pixels | Non
         image = _with_low_bits(photo) or image
     rgb, profile = as_rgb(image, profile)
     return rgb, None if alpha is None or alpha.min() == 255 else alpha, profile
+
+
+def _as_array(rgb: Image.Image) -> Pixels:
+    pixels = np.empty((rgb.height, rgb.width, 3), np.uint8)
+    for band in bands(rgb.height, 3 * rgb.width):
+        pixels[band] = np.asarray(rgb.crop((0, band.start, rgb.width, band.stop)))
+    return pixels
 
 
 def _has_deep_colour(image: Image.Image) -> bool:

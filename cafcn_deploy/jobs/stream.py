@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from cafcn_deploy.errors import InputError
+from cafcn_deploy.inference.references import read_mark
 from cafcn_deploy.inference.session import Notice, Session
 from cafcn_deploy.inputs.capture import SourceEvent
 from cafcn_deploy.inputs.feed import Feed
@@ -112,6 +113,8 @@ class StreamJob:
                 if self.feed.stop.is_set():  # while it waited for a camera
                     return Summary(interrupted=True)
                 raise
+            for mark in self.targets.marks.values():  # one that does not fit must leave the last run's results alone
+                read_mark(mark, LoadedPhoto(feed.captures[0].first.photo, predictor.bundle.manifest.input_size))
             files = stack.enter_context(self._open_output(predictor, self._output)) if self._output else None
             if not self.targets and self._count == 1:
                 log.info(

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
+from cafcn_deploy.bands import bands
 from cafcn_deploy.outputs.png import encode_png
 from cafcn_deploy.outputs.text import Colour, draw_text
 from cafcn_deploy.results import Result
-from cafcn_deploy.soft_mask import slices
+from cafcn_deploy.soft_mask import above, slices
 from cafcn_deploy.types import Array, Picture, Pixels
 
 TILE = 192
@@ -72,31 +73,36 @@ def _tint(picture: Pixels, mask: Pixels, colour: Colour) -> None:
 def cutout(photo: Pixels, mask: Pixels, own_alpha: Pixels | None = None) -> Pixels:
     """RGBA, never more opaque than the photo. What is transparent is blanked, so the file does not carry it."""
     alpha = mask if own_alpha is None else np.minimum(mask, own_alpha)
-    rgba = np.asarray(cv2.cvtColor(photo, cv2.COLOR_RGB2RGBA), np.uint8)
-    _unmix(rgba, photo, mask)
-    rgba[..., 3] = alpha
-    return np.asarray(cv2.bitwise_and(rgba, rgba, mask=alpha), np.uint8)
+    rgba, soft = np.zeros((*mask.shape, 4), np.uint8), [np.zeros((0, 2), np.int32)]
+    for band in bands(len(rgba), rgba[0].size):
+        left, top, width, height = cv2.boundingRect(alpha[band])
+        if width:
+            box = slices((left, band.start + top, width, height))
+            part = cv2.cvtColor(photo[box], cv2.COLOR_RGB2RGBA)
+            cv2.copyTo(cv2.insertChannel(alpha[box], part, 3), alpha[box], rgba[box])
+            if (points := cv2.findNonZero(cv2.min(alpha[box], ~mask[box]))) is not None:
+                soft.append(np.add(points.reshape(-1, 2), (left, band.start + top), dtype=np.int32))
+    columns, rows = np.concatenate(soft).T
+    rgba[rows, columns, :3] = _unmixed(photo, mask, rows, columns)
+    return rgba
 
 
-def _unmix(rgba: Pixels, photo: Pixels, mask: Pixels) -> None:
-    """Take the old background out of the half-transparent pixels, where it would show as a fringe.
+def _unmixed(photo: Pixels, mask: Pixels, rows: Array, columns: Array) -> Array:
+    """Those half-transparent pixels without the old background, which would show as a fringe.
 
     The colours of either side are their means nearby, as in Forte and Pitié's blur fusion (2021).
     """
-    points = cv2.findNonZero(cv2.inRange(mask, np.array(1), np.array(254)))
-    if points is None:
-        return
-    columns, rows = np.asarray(points, np.int32).reshape(-1, 2).T
     step = max(1, max(mask.shape) // _UNMIXED_SIDE)
-    colours, cover = photo[::step, ::step].astype(np.float32), mask[::step, ::step] / np.float32(255)
+    colours = cv2.cvtColor(np.ascontiguousarray(photo[::step, ::step]), cv2.COLOR_RGB2RGBA)
+    cover, cells = mask[::step, ::step], rows // step * colours.shape[1] + columns // step
     alpha, seen = mask[rows, columns, None] / np.float32(255), photo[rows, columns].astype(np.float32)
     sides = []
-    for share in (cover, 1 - cover):
-        weight = (share > _PURE).astype(np.float32)
-        sums = cv2.blur(cv2.merge([colours * weight[..., None], weight]), (21, 21))[rows // step, columns // step]
-        sides.append((sums[:, :3] + 1e-4 * seen) / (sums[:, 3:] + 1e-4))
+    for share in (cover, ~cover):
+        pure = cv2.copyTo(colours, above(share, _PURE))
+        sums = cv2.boxFilter(pure, cv2.CV_32F, (21, 21)).reshape(-1, 4).take(cells, 0)
+        sides.append((sums[:, :3] + 1e-4 * seen) / (sums[:, 3:] / 255 + 1e-4))
     front, back = sides
-    rgba[rows, columns, :3] = (front + alpha * (seen - alpha * front - (1 - alpha) * back)).round().clip(0, 255)
+    return np.asarray((front + alpha * (seen - alpha * front - (1 - alpha) * back)).round().clip(0, 255))
 
 
 def heat_map(photo: Pixels, attention: Array) -> Pixels:

@@ -82,3 +82,17 @@ def test_openvino_agrees_on_a_signed_concatenation(case):
     rewritten = openvino.Core().read_model(rewrite_exactly(model, Variant("openvino", "int8")).SerializeToString())
     found = openvino.Core().compile_model(rewritten, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})(inputs)[0]
     assert np.abs(found - ReferenceEvaluator(model).run(None, inputs)[0]).mean() < 0.01
+
+
+def test_pixels_are_rounded_the_same_before_they_are_turned():
+    model, _ = one_layer("Conv", (32, 3, 3, 3), (6, 6), {"pads": [1] * 4})
+    model.graph.input[0].CopyFrom(helper.make_tensor_value_info("pixels", TensorProto.UINT8, ["batch", 6, 6, 3]))
+    model.graph.initializer.append(numpy_helper.from_array(np.float32([124, 116, 104]).reshape(1, 3, 1, 1), "mean"))
+    model.graph.node.insert(0, helper.make_node("Sub", ["turned", "mean"], ["x"]))
+    model.graph.node.insert(0, helper.make_node("Transpose", ["wide"], ["turned"], perm=[0, 3, 1, 2]))
+    model.graph.node.insert(0, helper.make_node("Cast", ["pixels"], ["wide"], to=TensorProto.FLOAT))
+    model = to_int8(model, {"x": Range(signed=True, peaks=[150.0] * 3)}, for_cpu=True)
+    rewritten = rewrite_exactly(model, Variant("openvino", "int8"))
+    assert rewritten.graph.node[0].op_type == "Reshape"
+    inputs = {"pixels": np.random.default_rng(0).integers(0, 256, (2, 6, 6, 3), np.uint8)}
+    assert np.array_equal(*(ReferenceEvaluator(one).run(None, inputs)[0] for one in (model, rewritten)))

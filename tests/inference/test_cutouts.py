@@ -1,14 +1,17 @@
+import io
+
 import compose
 import cv2
 import numpy as np
 import pytest
+from PIL import Image
 from skimage import data
 
 from cafcn_deploy import Predictor
 from cafcn_deploy.evaluation.measures import boundary_iou
 from cafcn_deploy.inference.quality import estimate_iou
 from cafcn_deploy.inference.second_look import tidy
-from cafcn_deploy.outputs.render import cutout
+from cafcn_deploy.outputs.render import cutout, encode
 from cafcn_deploy.soft_mask import SoftMask
 
 
@@ -59,3 +62,15 @@ def test_refining_draws_a_small_objects_outline_better(predictor):
             for one in (predictor, refining)
         )
     assert refined > plain + 0.02
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_cutout_has_no_seams(seed):
+    rng = np.random.default_rng(seed)
+    width, height = rng.integers(600, 1500, 2).tolist()
+    photo = rng.integers(0, 256, (height, width, 3), np.uint8)
+    mask = cv2.resize(disc(int(rng.integers(20, 90)), rng.integers(30, 98, 2).tolist()), (width, height))
+    saved = np.asarray(Image.open(io.BytesIO(encode(cutout(photo, mask), ".png"))))
+    assert np.array_equal(saved[..., 3], mask)
+    assert np.array_equal(saved[mask == 255, :3], photo[mask == 255])
+    assert not saved[mask == 0].any()

@@ -119,7 +119,8 @@ def test_the_command_follows_by_box_and_by_mask(cli, read_results, passing, tmp_
     assert iou(np.asarray(Image.open(tmp_path / "out/masks/1/000004.png")) > 127, truths[4]) > 0.7
     assert "is neither" in cli(*run, "--follow", "1,2,3", status=2).stderr
     assert "holds none" in cli(*run, "--follow", "900,900,5,5", status=2).stderr
-    assert sum(len(read_results(file.parent)) for file in tmp_path.rglob("results.jsonl")) == 10
+    assert len(read_results(tmp_path / "out")) == 10
+    assert not (tmp_path / "out/earlier").exists()
 
 
 @pytest.mark.parametrize("name", compose.OBJECTS)

@@ -20,7 +20,7 @@ def blobs(*circles):
 
 def results(size, *detected, **settings):
     """Each of `detected` is a small mask, its window or None, and its evidence."""
-    photo = LoadedPhoto.read(np.random.default_rng(0).integers(0, 255, (*size[::-1], 3), np.uint8), 32)
+    photo = LoadedPhoto(np.random.default_rng(0).integers(0, 255, (*size[::-1], 3), np.uint8), 32)
     detections = [
         Detection(SoftMask(mask, window or (0, 0, *size), size), evidence, np.ones((4, 4), np.float32), object=str(n))
         for n, (mask, window, evidence) in enumerate(detected)
