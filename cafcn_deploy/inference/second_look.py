@@ -13,7 +13,7 @@ from cafcn_deploy.inference.matcher import Matcher
 from cafcn_deploy.inference.windows import Regions, tiles, window_around
 from cafcn_deploy.inputs.loaded import LoadedPhoto
 from cafcn_deploy.soft_mask import SoftMask, above, reproject
-from cafcn_deploy.types import Array, Box, Pixels
+from cafcn_deploy.types import Array, Box
 
 _CONTEXT = 0.25
 _TILES_A_SIDE = 2
@@ -22,6 +22,7 @@ _SIDE = 320
 _FIRST_WEIGHT, _SECOND_WEIGHT = 0.3, 0.7
 _MOST_LOGIT = 5.0
 _SPECK, _HOLE = 0.01, 0.01  # of the object's area
+_EDGE = 0.016  # of the mask's side: how far from the outline a pixel may stay in doubt
 _DOUBTFUL_HOLE = 0.25  # the mean probability from which a hole of any size is filled
 
 
@@ -53,29 +54,25 @@ def look_again(matcher: Matcher, photo: LoadedPhoto, mask: SoftMask) -> SoftMask
 
 
 def tidy(mask: SoftMask) -> SoftMask:
-    """Without specks, and without holes that are tiny or that the model doubts."""
-    pixels, inside = mask.pixels.copy(), above(mask.pixels, 0.5)
-    area = cv2.countNonZero(inside)
+    """Without specks, and without holes that are tiny or that the model doubts. Only its edge stays soft."""
+    inside = above(mask.pixels, 0.5)
     _, labels, stats, _ = cv2.connectedComponentsWithStats(inside)
     sizes = stats[:, cv2.CC_STAT_AREA]
-    specks = sizes < _SPECK * sizes[1:].max(initial=0)
-    specks[0] = False
-    pixels[_with_fringe(specks[labels], 1 - inside)] = 0
+    kept = sizes >= _SPECK * sizes[1:].max(initial=0)
+    kept[0] = False
+    inside = kept.take(np.asarray(labels, np.int32)).view(np.uint8)
 
     # The border joins all that is open to the outside.
     _, labels, stats, _ = cv2.connectedComponentsWithStats(np.pad(1 - inside, 1, constant_values=1), connectivity=4)
     outside, labels, sizes = labels[0, 0], labels[1:-1, 1:-1], stats[:, cv2.CC_STAT_AREA]
     means = np.bincount(labels.ravel(), mask.pixels.ravel(), len(sizes)) / (255 * sizes.clip(min=1))
-    holes = (sizes < _HOLE * area) | (means > _DOUBTFUL_HOLE)
-    holes[[0, outside]] = False
-    pixels[_with_fringe(holes[labels], inside)] = 255
-    return replace(mask, pixels=pixels)
+    filled = (sizes < _HOLE * cv2.countNonZero(inside)) | (means > _DOUBTFUL_HOLE)
+    filled[[0, outside]] = True, False
+    solid = filled.take(np.asarray(labels, np.int32)).view(np.uint8) * np.uint8(255)
 
-
-def _with_fringe(region: Array, within: Pixels) -> Array:
-    """The region, and the soft rim that it leaves in what surrounds it."""
-    near = np.asarray(cv2.dilate(region.view(np.uint8), np.ones((5, 5), np.uint8)), np.uint8)
-    return np.asarray(region | (near & within).view(bool))
+    reach = np.ones((2 * max(1, round(_EDGE * len(solid))) + 1,) * 2, np.uint8)
+    pixels = np.where(solid == above(mask.pixels, 0.5) * np.uint8(255), mask.pixels, solid)
+    return replace(mask, pixels=pixels.clip(cv2.erode(solid, reach), cv2.dilate(solid, reach)))
 
 
 def _logits(probability: Array) -> Array:
