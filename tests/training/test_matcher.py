@@ -30,7 +30,7 @@ def base(tiny_recipe, dataset, tmp_path_factory):
 @pytest.fixture(scope="module")
 def recipe(base):
     network = msgspec.structs.replace(runs.stored_recipe(base).network, matcher=True)
-    return msgspec.structs.replace(read_recipe("edge-matcher"), network=network, steps=40, episodes=Episodes(1, 1))
+    return msgspec.structs.replace(read_recipe("edge-matcher"), network=network, steps=40, episodes=Episodes(1, 1, 1))
 
 
 @pytest.fixture(scope="module")
@@ -68,11 +68,19 @@ def objects(matched, recipe, dataset, tmp_path_factory):
 
 def test_a_clip_says_how_much_of_its_object_is_in_sight(objects):
     rng = np.random.default_rng(0)
-    clips = [make_episode(rng, objects, 128, following=True) for _ in range(60)]
+    clips = [make_episode(rng, objects, 128, "clip") for _ in range(60)]
     in_sight = np.array([clip.in_sight for clip in clips])
     assert np.array_equal(in_sight > 1e-4, [[truth.mean() > 1e-5 for truth in clip.truths] for clip in clips])
     assert 0.9 < np.quantile(in_sight, 0.75) < 1.1
     assert 0.05 < ((in_sight > 0.05) & (in_sight < 0.5)).mean() < 0.3
+
+
+def test_a_close_up_shows_an_outline_and_a_mask_that_is_near_it(objects):
+    rng = np.random.default_rng(0)
+    episodes = [make_episode(rng, objects, 128, "close-up") for _ in range(20)]
+    pairs = [(rough > 0.5, truth > 0.5) for one in episodes for rough, truth in zip(one.rough, one.truths, strict=True)]
+    assert np.mean([0 < truth.mean() < 1 for _, truth in pairs]) > 0.95
+    assert 0.75 < np.median([iou(*pair) for pair in pairs]) < 0.98
 
 
 def test_a_built_in_recipe_resumes_a_run_that_began_with_other_settings(matched, recipe):
@@ -93,7 +101,7 @@ def test_episodes_show_the_object_where_they_say(objects):
     """The cup is the only red thing in the dataset."""
     rng, agreements, absent = np.random.default_rng(0), [], 0
     for number in range(40):
-        episode = make_episode(rng, objects, 128, following=number % 2 == 0)
+        episode = make_episode(rng, objects, 128, ("clip", "search")[number % 2])
         views = zip(episode.references[:1] + episode.frames, episode.marks[:1] + episode.truths, strict=True)
         redness = [np.subtract(*pixels[mask > 0.9].mean(0)[::2]) for pixels, mask in views if (mask > 0.9).sum() > 50]
         agreements += [(value > 45) == (redness[0] > 45) for value in redness[1:]]

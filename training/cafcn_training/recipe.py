@@ -84,6 +84,7 @@ class Episodes(Table, frozen=True):
 
     clips: Annotated[int, msgspec.Meta(ge=0)] = 0
     searches: Annotated[int, msgspec.Meta(ge=0)] = 0
+    close_ups: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class Optimiser(Table, frozen=True):

@@ -2,25 +2,27 @@
 
 A search asks for every such object in unrelated pictures. A clip asks for this very one, among lookalikes, in a
 window that follows it. Strangers stand on the same backgrounds as the object, and are pasted as it is, so that
-nothing but the references tells them apart.
+nothing but the references tells them apart. A close-up asks for a rough mask's true outline, part by part.
 """
 
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Literal
 
 import cv2
 import numpy as np
 
 from cafcn_deploy.types import Array, Pixels
 from cafcn_training.data.objects import Cutout, Objects, read_cutout
-from cafcn_training.data.views import Pose, View
+from cafcn_training.data.views import Pose, View, roughened
 
 FRAMES = 4
+Kind = Literal["clip", "search", "close-up"]
 
 
 @dataclass
 class Episode:
-    following: bool
+    kind: Kind
     references: list[Pixels] = field(default_factory=list)
     marks: list[Array] = field(default_factory=list)
     frames: list[Pixels] = field(default_factory=list)
@@ -33,11 +35,13 @@ class Episode:
     """Where a tracker would expect it. None when it searches afresh."""
     in_sight: list[float] = field(default_factory=list)
     """In a clip, the share of the object that is neither hidden nor outside the window."""
+    rough: list[Array] = field(default_factory=list)
+    """In a close-up, each frame's part of the first look's mask."""
 
 
-def make_episode(rng: np.random.Generator, objects: Objects, side: int, following: bool) -> Episode:
+def make_episode(rng: np.random.Generator, objects: Objects, side: int, kind: Kind) -> Episode:
     composer = _Composer(rng, objects, side)
-    return composer.clip() if following else composer.search()
+    return {"clip": composer.clip, "search": composer.search, "close-up": composer.close_up}[kind]()
 
 
 class _Composer:
@@ -48,7 +52,7 @@ class _Composer:
         self.read = cache(lambda index, with_kin=False: read_cutout(objects.entries[index], with_kin))
 
     def search(self) -> Episode:
-        rng, objects, episode = self.rng, self.objects, Episode(following=False)
+        rng, objects, episode = self.rng, self.objects, Episode("search")
         count = int(rng.choice([1, 2, 3, 4], p=[0.4, 0.25, 0.25, 0.1]))
         mates = objects.mates(rng, self.anchor, count - 1 + FRAMES) if self._chance(0.68) else []
         members = [self.anchor, *mates]
@@ -99,7 +103,7 @@ class _Composer:
         return episode
 
     def clip(self) -> Episode:
-        rng, objects, episode = self.rng, self.objects, Episode(following=True)
+        rng, objects, episode = self.rng, self.objects, Episode("clip")
         cutout, context = self._among_neighbours(), self._context()
         # A group-mate stands in for the object as it looked long ago, from another side.
         mates = objects.mates(rng, self.anchor, 1) if self._chance(0.3) else []
@@ -178,6 +182,33 @@ class _Composer:
             episode.poses.append(pose)
             episode.expected.append(None if afresh else expected)
             episode.in_sight.append(float(view.mask.mean() / (fullness * pose.size.prod())))
+        return episode
+
+    def close_up(self) -> Episode:
+        """As `--refine` looks again: the reference is the picture itself, with the rough mask."""
+        rng, episode = self.rng, Episode("close-up")
+        # The longest outline for its photo belongs to a large or an intricate object, which has the most to teach.
+        drawn = [read_cutout(self.objects.entries[index]) for index in self.objects.draw(rng, 4)]
+        cutout = max(drawn, key=lambda one: cv2.countNonZero(one.rim) ** 2 / one.mask.size)
+        cutout, mirrored = replace(cutout, kin=roughened(rng, cutout)), self._chance(0.5)
+
+        def seen(box: Array, context: float) -> View:
+            part, view = replace(cutout, box=box), View(rng, self.side)
+            pose = replace(self._framed(part, context, 0), mirrored=mirrored)
+            view.fill(part, self._within_photo(part, pose), cutout.mask)
+            return view
+
+        whole = seen(cutout.box, 0.25)
+        episode.references.append(whole.record(0, 1, self.grey))
+        episode.marks.append(whole.others)
+        rim = np.argwhere(cutout.rim)
+        for _ in range(FRAMES):
+            size = np.sqrt(cutout.box[2:].prod()) * rng.uniform(0.5, 1) * np.exp(rng.normal(0, 0.15, 2))
+            centre = (rng.choice(rim)[::-1] if len(rim) else cutout.box[:2]) + rng.normal(0, 0.15, 2) * size
+            view = seen(np.concatenate([centre, size]), 0)
+            episode.frames.append(view.record(0, 1, self.grey))
+            episode.truths.append(view.mask)
+            episode.rough.append(view.others)
         return episode
 
     def _among_neighbours(self) -> Cutout:

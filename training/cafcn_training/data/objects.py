@@ -38,6 +38,10 @@ class Cutout:
     box: Array
     """Its centre, then its width and height."""
 
+    @property
+    def rim(self) -> Array:
+        return np.asarray(cv2.morphologyEx(self.mask, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)))
+
 
 def list_objects(samples: Sequence[Sample]) -> list[Entry]:
     entries = []

@@ -134,6 +134,22 @@ class View:
         return places, float(np.sqrt(steps.prod()))
 
 
+def roughened(rng: np.random.Generator, cutout: Cutout) -> Pixels:
+    """Its mask as a first look draws it: thin parts fade, gaps close, and the outline strays."""
+    reach, size = np.sqrt(cutout.box[2:].prod()), cutout.mask.shape[::-1]
+
+    def noise(wavelength: float) -> Array:
+        points = (np.array(cutout.mask.shape) / max(wavelength * reach, 2)).astype(int) + 2
+        return cv2.resize(rng.standard_normal(points, np.float32), size, interpolation=cv2.INTER_CUBIC)
+
+    inside = (cutout.mask > 127).view(np.uint8)
+    depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3) - cv2.distanceTransform(1 - inside, cv2.DIST_L2, 3)
+    depth = cv2.GaussianBlur(np.clip(depth / np.float32(reach), -0.15, 0.15), (0, 0), reach * rng.uniform(0.01, 0.04))
+    stray, blunders = noise(0.1) * rng.uniform(0.004, 0.022), noise(0.3) ** 3 * rng.uniform(0, 0.02)
+    softness = rng.uniform(0.008, 0.025) * np.exp(0.4 * noise(0.3)) + np.abs(blunders)
+    return np.asarray(127.5 + 127.5 * np.tanh((depth + stray + blunders + rng.normal(0, 0.004)) / softness), np.uint8)
+
+
 def _sample(image: Pixels, places: Array, shrink: float, border: int) -> Pixels:
     while shrink > 1.8 and min(image.shape[:2]) > 8:  # sampling alone would alias
         image, places, shrink = np.asarray(cv2.pyrDown(image), np.uint8), places / 2, shrink / 2

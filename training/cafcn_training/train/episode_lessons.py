@@ -4,6 +4,7 @@ import io
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import get_args
 
 import cv2
 import numpy as np
@@ -15,7 +16,7 @@ from cafcn_deploy.files import write_whole
 from cafcn_deploy.inputs.photos import shrink
 from cafcn_deploy.types import Array
 from cafcn_training import runs
-from cafcn_training.data.episodes import Episode, make_episode
+from cafcn_training.data.episodes import Episode, Kind, make_episode
 from cafcn_training.data.objects import Entry, Objects, list_objects, read_photo
 from cafcn_training.data.store import held_out
 from cafcn_training.losses import fit_logistic
@@ -32,7 +33,9 @@ class EpisodeLessons:
     epochs_a_step = 0.0
 
     def __init__(self, network: SimilarityNetwork, samples: Sequence[Sample], recipe: Recipe, run: Path) -> None:
-        self.network, self.spec = network, recipe.episodes
+        self.network, spec = network, recipe.episodes
+        counts: dict[Kind, int] = {"clip": spec.clips, "search": spec.searches, "close-up": spec.close_ups}
+        self._kinds = [kind for kind, count in counts.items() for _ in range(count)]
         entries = list_objects(samples)
         # Kept, since an encoder that has trained on would describe the objects differently after a resume.
         if not (run / runs.DESCRIPTORS).exists():
@@ -46,13 +49,13 @@ class EpisodeLessons:
         self.validation = Objects(entries, described[:, :-1], described[:, -1], held) if held.any() else None
 
     def episodes(self, rng: np.random.Generator, objects: Objects) -> list[Episode]:
-        kinds = [True] * self.spec.clips + [False] * self.spec.searches
-        return [make_episode(rng, objects, self.network.input_size, following) for following in kinds]
+        return [make_episode(rng, objects, self.network.input_size, kind) for kind in self._kinds]
 
     def calibration_pictures(self) -> Tensor:
         """Groups of eight: the views of an episode, or whole photos, which the group's head is calibrated on too."""
         rng, objects, side = np.random.default_rng(0), self.training, self.network.input_size
-        episodes = [make_episode(rng, objects, side, following) for following in (True, False) * 2]
+        kinds: list[Kind] = ["clip", "search", "clip", "search"]
+        episodes = [make_episode(rng, objects, side, kind) for kind in kinds]
         groups = [(one.references + 2 * one.frames)[:8] for one in episodes]
         for anchor in objects.draw(rng, 4).tolist():
             members = np.resize([anchor, *objects.mates(rng, anchor, 6), *objects.draw(rng)], 8)
@@ -70,12 +73,16 @@ class EpisodeLessons:
         rng = np.random.default_rng(0)
         rounds = min(_VALIDATION_ROUNDS[matcher.log_sharpness.device.type], len(self.validation.entries), steps)
         played = [play(self.network, self.episodes(rng, self.validation), rng)[1:] for _ in range(rounds)]
-        following, present, iou, presence = (torch.cat(column) for column in zip(*played, strict=True))
-        scores = {}
-        for name, chosen in {"clip": following, "search": ~following}.items():
+        present, iou, presence = (torch.cat(column) for column in zip(*played, strict=True))
+        clip, search, close_up = (
+            torch.tensor([kind == name for kind in self._kinds], device=iou.device) for name in get_args(Kind)
+        )
+        scores = {"close_up_iou": iou[close_up & present]}
+        for name, chosen in {"clip": clip, "search": search}.items():
             scores[f"{name}_iou"] = iou[chosen & present]
             scores[f"{name}_absent_rejected"] = presence[chosen & ~present] < 0
             scores[f"{name}_present_rejected"] = presence[chosen & present] < 0
+        present, presence = present[:, ~close_up].flatten(), presence[:, ~close_up].flatten()
         if present.any() and not present.all():
             scale, shift = matcher.presence_calibration
             matcher.presence_calibration.copy_(fit_logistic((presence - shift) / scale, present.float()))

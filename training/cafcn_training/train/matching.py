@@ -22,10 +22,9 @@ _GONE_TO_THERE = (0.2, 0.55)  # the shares in sight between which a followed thi
 
 
 class Played(NamedTuple):
-    """The loss, and one value for each frame."""
+    """The loss, and then values [frames, episodes]."""
 
     loss: Tensor
-    following: Tensor
     present: Tensor
     iou: Tensor
     presence: Tensor
@@ -61,13 +60,16 @@ def play(network: SimilarityNetwork, episodes: Sequence[Episode], rng: np.random
     for frame in range(FRAMES):
         cells, features = network.encode_cells(tensor([episode.frames[frame] for episode in episodes]))
         banks, priors, hints = [], [], []
-        for episode, own, last, described in zip(episodes, packed, seen, vectors, strict=True):
-            prior = _prior(rng, episode, frame, last) if episode.following else None
+        for episode, now, own, last, described in zip(episodes, cells, packed, seen, vectors, strict=True):
+            prior = _prior(rng, episode, frame, last) if episode.kind == "clip" else None
             has_recent = last is not None and rng.random() < 0.75
             recent = _packed(labelled(last.cells[None], [last.mask]), bank.RECENT_CELLS) if last else None
+            if episode.kind == "close-up":
+                prior, has_recent = episode.rough[frame], True
+                recent = _packed(labelled(now[None], [prior]), bank.RECENT_CELLS)
             banks.append(torch.cat([own, own[: bank.RECENT_CELLS] if recent is None else recent]))
             priors.append(bank.quarter_labels(np.zeros((1, 1)) if prior is None else prior, grid))
-            hints.append(bank.make_hints(described, episode.following, has_recent, prior is not None))
+            hints.append(bank.make_hints(described, episode.kind != "search", has_recent, prior is not None))
         with torch.autocast(device.type, enabled=False):
             made = network.matcher.make_bank(torch.stack(banks), tensor(priors), tensor(hints))
         decoded = network.matcher.decode(features, made, torch.ones(len(episodes), 1, device=device))
@@ -77,22 +79,21 @@ def play(network: SimilarityNetwork, episodes: Sequence[Episode], rng: np.random
         found, marked = logits > 0, truth > 0.5
         iou = (found & marked).sum((1, 2, 3)) / (found | marked).sum((1, 2, 3)).clamp_min(1)
         # A mask on the wrong thing is no find, so presence also warns of mistakes.
-        in_sight = np.array([one.in_sight[frame] if one.following else 1 for one in episodes])
+        in_sight = np.array([one.in_sight[frame] if one.kind == "clip" else 1 for one in episodes])
         counts = torch.tensor(np.interp(in_sight, _GONE_TO_THERE, (0, 1)), dtype=iou.dtype, device=device)
         hit = present * (iou / 0.4).clamp(max=1) * counts
         empty = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean((1, 2, 3))
         masks = bce_and_iou(logits, truth, present) + 0.4 * bce_and_iou(decoded.side_logits[0], truth, present)
         judged = F.binary_cross_entropy_with_logits(decoded.presence.float(), hit)
         losses.append(masks * present.float().mean() + (empty * ~present).mean() + 0.4 * judged)
-        following = torch.tensor([episode.following for episode in episodes], device=device)
-        rows.append((following, present & (counts > 0.5), iou, decoded.presence.detach().float()))
+        rows.append((present & (counts > 0.5), iou, decoded.presence.detach().float()))
 
         guesses = logits.detach().sigmoid()[:, 0].cpu().numpy()
         for index, episode in enumerate(episodes):
-            if episode.following and present[index]:
+            if episode.kind == "clip" and present[index]:
                 mask = guesses[index] if rng.random() < 0.7 and iou[index] > 0.15 else episode.truths[frame]
                 seen[index] = _Seen(cells[index], _spoiled(rng, mask, episode.others[frame]), episode.poses[frame])
-    return Played(torch.stack(losses).mean(), *(torch.cat(column) for column in zip(*rows, strict=True)))
+    return Played(torch.stack(losses).mean(), *(torch.stack(column) for column in zip(*rows, strict=True)))
 
 
 def _packed(cells: Tensor, budget: int) -> Tensor:
