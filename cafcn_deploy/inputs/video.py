@@ -26,6 +26,8 @@ _SHORTFALL = 0.5  # seconds by which a whole file may end before its stated leng
 _STATE_THEIR_LENGTH = ("mov", "matroska", "flv", "asf", "mxf", "hls", "dash")  # FFmpeg estimates that of the others
 _BROADCAST = ("mpegts", "mpeg", "hls", "rtsp")  # their clocks may jump, and their counters skip at every join
 _FRAGMENTED_BRANDS = ("iso5", "iso6", "dash", "cmf")
+# A title in another encoding than UTF-8 must not stop a video. From PyAV 19 on it does not, and the option is gone.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 # The signs of a display matrix's first two rows, and the EXIF orientation that does the same.
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2,
@@ -190,11 +192,10 @@ def _open(target: Path | str) -> Any:
     try:
         if isinstance(target, Path):
             # Without the protocol, FFmpeg would take a colon in the name for one.
-            return av.open(f"file:{target.absolute()}", metadata_errors="ignore")
-        options = {"rtsp_flags": "prefer_tcp"}  # UDP loses packets under load
-        return av.open(
-            target, container_options=options, metadata_errors="ignore", timeout=(OPEN_TIMEOUT, READ_TIMEOUT)
-        )
+            return av.open(f"file:{target.absolute()}", **_ANY_TAGS)
+        # UDP loses packets under load.
+        options = {"rtsp_flags": "prefer_tcp"} if target.lower().startswith("rtsp") else {}
+        return av.open(target, container_options=options, timeout=(OPEN_TIMEOUT, READ_TIMEOUT), **_ANY_TAGS)
     except (av.FFmpegError, ValueError) as error:
         cause = error.strerror if isinstance(error, av.FFmpegError) else "not a valid address"
         if isinstance(target, str):

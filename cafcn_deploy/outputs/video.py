@@ -55,7 +55,7 @@ class _File:
             self._container = av.open(f"file:{path.absolute()}", "w", "mp4", container_options=_CONTAINER)
             self._stream = self._container.add_stream("libx264", 30, dict(_ENCODER))
             # Browsers play only 4:2:0, whose sides are even.
-            self._stream.width, self._stream.height = (side + side % 2 for side in size)
+            self._stream.codec_context.width, self._stream.codec_context.height = (side + side % 2 for side in size)
             self._stream.time_base = self._stream.codec_context.time_base = _TICK
             self._stream.codec_context.sample_aspect_ratio = pixel_aspect
 

@@ -249,3 +249,9 @@ def test_a_full_disk_is_an_error_at_once():
     with pytest.raises(OutputError, match="No space left"):
         for number in range(30):
             video.add("0", np.zeros((48, 64, 3), np.uint8), number / 10)
+
+
+def test_a_title_that_is_not_utf8_does_not_stop_a_video(tmp_path):
+    path = ffmpeg(f"{SCENE} {H264} -metadata title=cafe-title", tmp_path / "tagged.mp4")
+    path.write_bytes(path.read_bytes().replace(b"cafe-title", "café-title".encode("latin-1")))
+    assert len(list(read_frames(path))) == 20
