@@ -143,7 +143,7 @@ def roughened(rng: np.random.Generator, cutout: Cutout) -> Pixels:
         return cv2.resize(rng.standard_normal(points, np.float32), size, interpolation=cv2.INTER_CUBIC)
 
     inside = (cutout.mask > 127).view(np.uint8)
-    depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3) - cv2.distanceTransform(1 - inside, cv2.DIST_L2, 3)
+    depth: Array = cv2.distanceTransform(inside, cv2.DIST_L2, 3) - cv2.distanceTransform(1 - inside, cv2.DIST_L2, 3)
     depth = cv2.GaussianBlur(np.clip(depth / np.float32(reach), -0.15, 0.15), (0, 0), reach * rng.uniform(0.01, 0.04))
     stray, blunders = noise(0.1) * rng.uniform(0.004, 0.022), noise(0.3) ** 3 * rng.uniform(0, 0.02)
     softness = rng.uniform(0.008, 0.025) * np.exp(0.4 * noise(0.3)) + np.abs(blunders)
