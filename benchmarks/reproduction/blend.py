@@ -1,8 +1,9 @@
-"""Moves a run's group head part of the way to another run's (Wortsman et al., 2022). Its matcher stays.
+"""Adds to a model a share of what each of some runs taught it (Wortsman et al., 2022).
 
-    python benchmarks/reproduction/blend.py RUN HEAD_RUN SHARE NEW_RUN
+    python benchmarks/reproduction/blend.py MODEL NEW_RUN RUN SHARE [RUN SHARE]...
 
-Both must come from one model. SHARE trades what HEAD_RUN learnt against what it forgot.
+Each RUN must have begun with `--init MODEL`. A share trades what it learnt against what it forgot. A part that MODEL
+lacks, such as a matcher, is taken whole from the first RUN.
 """
 
 import shutil
@@ -13,20 +14,24 @@ from cafcn_training import runs
 from cafcn_training.train.optimiser import freeze, make_optimiser
 
 
-def blended(run, head_run, share):
-    network = runs.load_network(run)[0]
-    weights, other = network.stored_state(), runs.load_network(head_run)[0].stored_state()
-    for name in weights.keys() & other.keys():
-        if weights[name].is_floating_point() and not name.startswith("matcher."):
-            weights[name] = weights[name].lerp(other[name], share)
+def blended(model, shares):
+    start = runs.load_network(model)[0].stored_state()
+    taught = {run: runs.load_network(run)[0] for run in shares}
+    network = next(iter(taught.values()))
+    weights = network.stored_state() | start
+    for run, share in shares.items():
+        for name, value in taught[run].stored_state().items():
+            if name in start and value.is_floating_point():
+                weights[name] = weights[name] + share * (value - start[name])
     network.load_stored_state(weights)
     return network
 
 
 if __name__ == "__main__":
-    run, head_run, share, out = Path(sys.argv[1]), sys.argv[2], float(sys.argv[3]), Path(sys.argv[4])
+    model, out, first = sys.argv[1], Path(sys.argv[2]), Path(sys.argv[3])
     out.mkdir(parents=True)
-    shutil.copy(run / runs.CALIBRATION, out)
-    state, network = runs.read_state(run), blended(run, head_run, share)
+    shutil.copy(first / runs.CALIBRATION, out)
+    shares = dict(zip(sys.argv[3::2], map(float, sys.argv[4::2]), strict=True))
+    state, network = runs.read_state(first), blended(model, shares)
     freeze(network, state.recipe)
     runs.save_checkpoint(out, state, network, make_optimiser(network, state.recipe))
