@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
@@ -12,7 +13,7 @@ import numpy as np
 from PIL.Image import Image
 
 from cafcn_deploy.backends.cpu.host import usable_cores
-from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.bundle import Bundle, open_bundle
 from cafcn_deploy.choices import BackendName, Precision
 from cafcn_deploy.engine.cache import obtain_engine
 from cafcn_deploy.engine.record import EngineOptions
@@ -78,12 +79,12 @@ class Predictor:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
-        self.postprocessor = Postprocessor(threshold, min_score, refine, self._load_matcher)
+        self.postprocessor = Postprocessor(threshold, min_score, refine, self._quick_matcher)
         self._options = EngineOptions(backend, precision)
         self.engine = obtain_engine(self.bundle, self._options)
         self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
         self._pool = WorkerPool(self.threads)
-        self._matcher: Matcher | None = None
+        self._matchers: dict[Path, Matcher] = {}
         self._loading = threading.Lock()
 
     @overload
@@ -133,7 +134,7 @@ class Predictor:
         encoded = None if references is None else self.encode_references(references)
         other = FrameSearch(encoded) if encoded else RollingBank(self._model, self.capacity)
         side = self.bundle.manifest.input_size
-        session = Session(Followers(other, self._load_matcher), side, self._pool, self.postprocessor, smooth)
+        session = Session(Followers(other, self._quick_matcher), side, self._pool, self.postprocessor, smooth)
         for name, mark in list_marks(follow, alone=encoded is None).items():
             session.follow(name, mark)
         return session
@@ -164,7 +165,8 @@ class Predictor:
         self._pool.check()
         if not isinstance(references, References):
             objects = list_objects(references)
-            matcher = self._pool.submit(self._load_matcher).result() if self.bundle.matcher else None
+            own = self.bundle.matcher
+            matcher = self._pool.submit(self._load_matcher, own).result() if own else None
             return encode_references(self._model, matcher, objects, self.capacity, self._pool)
         if references.pool is not self._pool:
             raise InputError("these references were encoded by another Predictor; encode them with this one")
@@ -179,8 +181,8 @@ class Predictor:
         """Free the engine, once the work under way is done. A call on another thread then returns or raises."""
         if self._pool.close():
             self._model.backend.close()
-            if self._matcher:
-                self._matcher.backend.close()
+            for matcher in self._matchers.values():
+                matcher.backend.close()
 
     def __enter__(self) -> "Predictor":
         return self
@@ -188,19 +190,26 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _load_matcher(self) -> Matcher:
+    def _quick_matcher(self) -> Matcher:
+        return self._load_matcher(self._quick_bundle)
+
+    @cached_property
+    def _quick_bundle(self) -> Bundle:
+        """For following and second looks. A matcher on a downloaded backbone is far slower, and less steady."""
+        bundle = None if self.bundle.manifest.downloads else self.bundle.matcher
+        if bundle is None:
+            log.info("%s borrows edge's matcher for this.", self.bundle.manifest.name)
+            bundle = open_bundle("edge").matcher
+        assert bundle
+        return bundle
+
+    def _load_matcher(self, bundle: Bundle) -> Matcher:
         """On first use, since groups need none. It runs on the pool, so that `close` waits for it."""
         with self._loading:
-            if self._matcher is None:
-                bundle = self.bundle.matcher
-                if bundle is None:
-                    log.info("%s has no matcher, so it borrows edge's.", self.bundle.manifest.name)
-                    bundle = open_bundle("edge").matcher
-                assert bundle
-                self._matcher = Matcher(
-                    obtain_engine(bundle, self._options).load(bundle, self.threads), bundle.manifest
-                )
-            return self._matcher
+            if bundle.folder not in self._matchers:
+                backend = obtain_engine(bundle, self._options).load(bundle, self.threads)
+                self._matchers[bundle.folder] = Matcher(backend, bundle.manifest)
+            return self._matchers[bundle.folder]
 
 
 def list_objects(references: OneObject | Mapping[str, OneObject]) -> dict[str | None, list[Reference]]:

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from cafcn_deploy import InputError, Reference
+from cafcn_deploy import InputError, Predictor, Reference
 from cafcn_deploy.evaluation.measures import iou
 
 SIZE = (480, 360)
@@ -43,6 +43,18 @@ def test_the_marked_thing_is_followed_past_a_prominent_one_and_a_twin(predictor,
     assert min(overlaps(results, truths)) > 0.7
     assert {result.object for result in results} == {None}
     assert {instance.id for result in results for instance in result.instances} == {1}
+
+
+def test_large_searches_with_its_own_matcher_and_follows_with_edges(passing):
+    frames, truths = (part[:4] for part in passing)
+    cup, marked = scene(("cat", 120, 100, 150, 0), ("cup", 330, 250, 120, 20))
+    photo, truth = scene(("cat", 300, 130, 220, 0), ("cup", 90, 280, 70, 0))
+    masks = []
+    for name in ("edge", "large"):
+        with Predictor(name, backend="onnxruntime", precision="fp32") as predictor:
+            masks.append([result.mask for result in predictor.stream(frames, follow=truths[0])])
+            assert overlaps(predictor.predict([photo], Reference(cup, mask=marked)), [truth])[0] > 0.8
+    assert np.array_equal(*masks)
 
 
 def test_it_is_reported_gone_and_is_found_again_elsewhere(predictor):
