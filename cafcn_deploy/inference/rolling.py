@@ -20,7 +20,7 @@ VIEW_LIFETIME = 150
 """The steps after which a source that has gone quiet leaves the group."""
 _SUDDEN_SHARE = 0.05  # of the cells: a change this large may have brought another object
 _LEAST_MATCH, _LEAST_AREA = 1.0, 0.001  # in log odds; as a share of the frame
-_SURE = 0.7  # a bare texture gives a haze of about a half
+_SURE = 0.8  # a bare texture gives a haze that stays below this
 _EMPTY_EVIDENCE = -4.0 - to_log_odds(MEMBER_PRIOR)
 
 

@@ -4,25 +4,28 @@ import io
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib import import_module
 from os import PathLike, fspath
 from pathlib import Path
 from typing import IO
 
-from PIL import ExifTags, Image
+from PIL import Image
 
 from cafcn_deploy.errors import InputError
-from cafcn_deploy.types import Photo
+from cafcn_deploy.types import Photo, Size
 
 MAX_PIXELS = 256_000_000
 # Only these decoders see a file: Pillow would otherwise hand PostScript named .jpg to Ghostscript.
 _PLUGINS = ("Jpeg", "Png", "WebP", "Avif", "Tiff", "Bmp", "Gif", "Ppm")
 _OTHER_FORMAT = (SyntaxError, IndexError, TypeError, struct.error)  # how a plugin declines a file
+_reading = ContextVar("reading", default=False)
 
 
 @contextmanager
 def open_image(photo: Photo) -> Iterator[Image.Image]:
     """Open a photo undecoded. Whatever then goes wrong with it becomes an `InputError` that names it."""
+    token = _reading.set(True)
     try:
         if isinstance(photo, Image.Image):
             yield _within_limit(photo)
@@ -30,13 +33,15 @@ def open_image(photo: Photo) -> Iterator[Image.Image]:
             # Given a path, Pillow maps the file and misreads rotated grey TIFFs.
             file = io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).open("rb")  # noqa: SIM115
             with file, _identify(file) as image:
-                yield _allocated(_within_limit(image))
+                yield _within_limit(image)
         else:
             raise InputError(f"a photo is a path, bytes, a Pillow image or an array, not {type(photo).__name__}")
     except InputError:
         raise
-    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, RuntimeError) as error:
         raise InputError(f"{_label(photo)}: {getattr(error, 'strerror', None) or str(error).strip()}") from error
+    finally:
+        _reading.reset(token)
 
 
 def _label(photo: Photo) -> str:
@@ -46,7 +51,7 @@ def _label(photo: Photo) -> str:
 
 
 def _identify(file: IO[bytes]) -> Image.Image:
-    """`Image.open`, less its pixel limit, which is global and refuses a phone's 200 MP."""
+    """`Image.open` for our formats alone, without registering HEIC."""
     prefix = file.read(16)
     for plugin in _PLUGINS:
         import_module(f"PIL.{plugin}ImagePlugin")
@@ -71,17 +76,19 @@ def _identify(file: IO[bytes]) -> Image.Image:
 
 
 def _within_limit(image: Image.Image) -> Image.Image:
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"over the limit of {MAX_PIXELS // 10**6} MP")
+    _check_size(image.size)
     if not image.width * image.height:
         raise ValueError("it has no pixels")
     return image
 
 
-def _allocated(image: Image.Image) -> Image.Image:
-    """The TIFF decoder applies Pillow's limit again, unless the image already has its memory."""
-    if image.format == "TIFF" and image.width * image.height > (Image.MAX_IMAGE_PIXELS or MAX_PIXELS):
-        tags = image.getexif()
-        stored = tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength]
-        image.im = Image.new(image.mode, stored, None).im
-    return image
+def _check_size(size: Size, **options: bool) -> None:
+    """Pillow's decoders call this. Its own limit, which refuses a phone's 200 MP, is global, so the host keeps that."""
+    if not _reading.get():
+        _pillows_check(size, **options)
+    elif size[0] * size[1] > MAX_PIXELS:
+        raise ValueError(f"over the limit of {MAX_PIXELS // 10**6} MP")
+
+
+_pillows_check = Image._decompression_bomb_check
+Image._decompression_bomb_check = _check_size  # type: ignore[assignment]

@@ -149,6 +149,8 @@ def test_pillows_own_limit_does_not_apply(photo, monkeypatch, kind):
     expected = read_full(file)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
     assert np.array_equal(read_full(file), expected)
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(file))
 
 
 def test_the_hosts_pillow_is_left_as_it_was(cups):
