@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.engine.calibration import run_graphs
+from cafcn_deploy.engine.check import MOST_DIFFERENCE
 from cafcn_deploy.engine.lowering import lower
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.graphs.loading import load_graphs
@@ -51,7 +52,7 @@ def test_a_paper_model_trains_exports_and_holds_up_in_low_precision(
         next(run_graphs(graphs, bundle.manifest, pair))
         for graphs in (load_graphs(bundle), lower(bundle, Variant("onnxruntime", precision)))
     )
-    assert np.abs(exact["mask"] - lowered["mask"]).mean() < 0.01
+    assert np.abs(exact["mask"] - lowered["mask"]).mean() < MOST_DIFFERENCE
     assert 0 <= exact["attention"].min() < exact["attention"].max() <= 1.0001
 
 
