@@ -91,4 +91,4 @@ def _check_size(size: Size, **options: bool) -> None:
 
 
 _pillows_check = Image._decompression_bomb_check
-Image._decompression_bomb_check = _check_size  # type: ignore[assignment]
+Image._decompression_bomb_check = _check_size
