@@ -95,7 +95,7 @@ def measure(name: str, bundle: Bundle, save: Callable[[dict[str, Any]], object])
     pixels = groups[0]
     variant = max(variants, key=lambda one: (one.precision == "fp16", one.attention == "plugin"))
     with tempfile.TemporaryDirectory() as scratch:
-        with opened(bundle, Variant("openvino", "fp32"), Path(scratch, "reference")) as reference:
+        with opened(bundle, Variant("onnxruntime", "fp32"), Path(scratch, "reference")) as reference:
             expected = predict(reference, bundle.manifest, groups)
         began = time.perf_counter()
         with opened(bundle, variant, Path(scratch, "engine")) as backend:

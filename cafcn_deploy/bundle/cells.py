@@ -17,7 +17,8 @@ IDENTITY = 128
 QUARTERS = 4
 """Its last values are its labels."""
 REFERENCE_CELLS, RECENT_CELLS = 256, 128
-HINTS = 5
+HINTS, AGREEMENT = 5, 3
+"""How many `make_hints` gives, and which of them is the references' agreement."""
 _OBJECT_SHARE = 0.55
 _GOLDEN = 0.6180339887
 

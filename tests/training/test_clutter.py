@@ -18,7 +18,7 @@ from cafcn_training.data.grouping import ClutterGrouping, SceneGrouping, describ
 from cafcn_training.data.store import Store
 from cafcn_training.recipe import Batches, read_recipe
 from cafcn_training.train.loop import train
-from cafcn_training.train.prominence import Prominence
+from cafcn_training.train.teacher import Teacher
 from cafcn_training.train.trunk_cache import TrunkCache
 
 
@@ -86,13 +86,13 @@ def test_a_teacher_chooses_the_object_only_where_the_labels_cannot(cluttered, tm
     assert sorted(store.photos[largest]) == list(range(18))
     scenes = make_batch(rng, store, SceneGrouping(store, largest, describe(store, teacher, largest)), Batches(2, 4))
     classes = make_batch(rng, store, ClutterGrouping(store, np.arange(36)), Batches(2, 4))
-    prominence = Prominence(teacher, teacher)
+    advised = Teacher(teacher, teacher, imitated=False).advised
 
-    taught, chosen = prominence.relabelled(scenes), teacher.predict(scenes).logits.sigmoid()
+    taught, chosen = advised(scenes), teacher.predict(scenes).logits.sigmoid()
     torch.testing.assert_close(
         taught.common.mean((1, 2, 3)), chosen.mean((1, 2, 3)) * scenes.present, atol=0.01, rtol=0
     )
-    taught, labelled = prominence.relabelled(classes), ~torch.tensor(classes.unlabelled)
+    taught, labelled = advised(classes), ~classes.unlabelled
     assert labelled.sum() >= 6
     assert torch.equal(taught.common[labelled], classes.common[labelled])
     assert (taught.salient >= 0.39 * classes.salient).all()

@@ -12,6 +12,7 @@ from cafcn_training.data.grouping import FolderGrouping, LookalikeGrouping
 from cafcn_training.data.store import Store
 from cafcn_training.recipe import Batches
 from cafcn_training.train.loop import join_datasets
+from cafcn_training.train.teacher import Teacher
 
 
 def test_lookalike_groups_hold_one_kind_although_their_folders_hold_two():
@@ -29,10 +30,10 @@ def test_the_teacher_teaches_and_is_not_taught(dataset, tmp_path):
     pupil, teacher = (runs.load_network(name)[0] for name in ("edge", "large"))
     store = Store(open_dataset(dataset).samples, 256, torch.device("cpu"), tmp_path)
     batch = make_batch(np.random.default_rng(0), store, FolderGrouping(store, np.arange(18)), Batches(1, 2))
-    alone = pupil.loss(batch, None)
+    alone = pupil.loss(batch)
     alone.backward()
     assert pupil.imitate.weight.grad is None
-    taught = pupil.loss(batch, teacher)
+    taught = pupil.loss(Teacher(pupil, teacher, imitated=True).advised(batch))
     taught.backward()
     assert taught > alone
     assert pupil.imitate.weight.grad.any()

@@ -19,14 +19,16 @@ class Batch:
     """[B, R] of 0 and 1: the pictures of its group that each one is decoded against."""
     banked: Tensor
     """[B, R]: the references, and at times the picture itself, as in a folder that is its own group."""
-    unchanged: tuple[tuple[int, bool] | None, ...] = ()
+    unchanged: tuple[tuple[int, bool] | None, ...]
     """For a picture that is a whole photo: that photo's number, and whether it is mirrored."""
-    cluttered: tuple[bool, ...] = ()
-    """For each picture: whether `salient` marks everything that is labelled, prominent or not."""
-    unlabelled: tuple[bool, ...] = ()
-    """For each picture: whether `common` only says that there is an object, and a teacher knows better which."""
+    cluttered: Tensor
+    """[B]: whether `salient` marks everything that is labelled, prominent or not."""
+    unlabelled: Tensor
+    """[B]: whether `common` only says that there is an object, and a teacher knows better which."""
     trunk: tuple[Tensor, ...] = ()
-    """The frozen trunk's features, where they are at hand."""
+    """The trunk's features, where they are at hand."""
+    taught: tuple[Tensor, ...] = ()
+    """A teacher's semantic features, embedding and mask, to imitate."""
 
     @property
     def present(self) -> Tensor:

@@ -108,10 +108,14 @@ class Recipe(Table, frozen=True):
     seed: Annotated[int, msgspec.Meta(ge=0)] = 0
     validate_every: Count = 500
     teacher: str | None = None
-    """A model whose features and masks the network also learns. A head learns only its choice in clutter."""
+    """A model that says what stands out in clutter. An `edge` that trains whole also imitates it."""
     licence: str = "The terms of the training data apply."
     trains: Literal["all", "head", "matcher"] = "all"
     """The rest is frozen. The `head` is what decodes groups."""
+    live_norms: bool = False
+    """Under `--init`, batch norms follow the batches again, which a long training with large batches needs."""
+    compiled: bool = False
+    """On one GPU, compile the step and replay it as a CUDA graph. That takes minutes to start."""
     batches: Batches = Batches()
     episodes: Episodes = Episodes()
     optimiser: Optimiser = Optimiser()

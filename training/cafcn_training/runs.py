@@ -84,9 +84,18 @@ def new_network(spec: NetworkSpec) -> Network:
 
 
 def continued_network(model: str | Path, spec: NetworkSpec) -> Network:
-    """A model's network, to train on, with the optional parts that `spec` adds to it."""
+    """A model's network, to train on, at the size of `spec` and with the optional parts that it adds."""
     network, recipe = load_network(model)
-    if _bare(recipe.network) != _bare(spec):
+    stored = recipe.network
+    if (
+        isinstance(spec, EdgeSpec | LargeSpec)
+        and isinstance(stored, type(spec))
+        and stored.input_size != spec.input_size
+    ):
+        stored, state = msgspec.structs.replace(stored, input_size=spec.input_size), network.stored_state()
+        network = build_network(stored, pretrained=False)
+        network.load_stored_state(state)
+    if _bare(stored) != _bare(spec):
         raise InputError(f"{model}: its network is not the one in the recipe's [network] table")
     if isinstance(spec, EdgeSpec | LargeSpec) and isinstance(network, SimilarityNetwork):
         network.add_parts(spec)

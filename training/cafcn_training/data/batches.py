@@ -38,7 +38,9 @@ def make_batch(rng: np.random.Generator, store: Store, grouping: Grouping, spec:
     cluttered, unlabelled = np.repeat([(cast.cluttered, cast.unlabelled) for cast in casts], spec.group_size, 0).T
     unlabelled |= cluttered & (references & itself).any(1)
     chosen = _tensor(references, store), _tensor(banked, store)
-    return Batch(pixels, common, salient, *chosen, unchanged, tuple(cluttered.tolist()), tuple(unlabelled.tolist()))
+    return Batch(
+        pixels, common, salient, *chosen, unchanged, _tensor(cluttered, store) > 0, _tensor(unlabelled, store) > 0
+    )
 
 
 def _choose_references(rng: np.random.Generator, reliable: Array, itself: Array) -> Array:

@@ -39,9 +39,12 @@ class Episode:
     """In a close-up, each frame's part of the first look's mask."""
 
 
-def make_episode(rng: np.random.Generator, objects: Objects, side: int, kind: Kind) -> Episode:
+def make_episode(rng: np.random.Generator, objects: Objects, side: int, kind: Kind, references: int = 1) -> Episode:
+    """Only a search can have several `references`."""
     composer = _Composer(rng, objects, side)
-    return {"clip": composer.clip, "search": composer.search, "close-up": composer.close_up}[kind]()
+    return (
+        composer.search(references) if kind == "search" else composer.clip() if kind == "clip" else composer.close_up()
+    )
 
 
 class _Composer:
@@ -51,9 +54,8 @@ class _Composer:
         self.grey = self._chance(0.06)
         self.read = cache(lambda index, with_kin=False: read_cutout(objects.entries[index], with_kin))
 
-    def search(self) -> Episode:
+    def search(self, count: int) -> Episode:
         rng, objects, episode = self.rng, self.objects, Episode("search")
-        count = int(rng.choice([1, 2, 3, 4], p=[0.4, 0.25, 0.25, 0.1]))
         mates = objects.mates(rng, self.anchor, count - 1 + FRAMES) if self._chance(0.68) else []
         members = [self.anchor, *mates]
         varied = self._chance(0.85)

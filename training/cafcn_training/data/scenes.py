@@ -13,6 +13,7 @@ from cafcn_training.data.grouping import DrawnGroup
 
 _PLAIN, _PASTED, _BESIDE, _TWICE, _STRANGER, _CUT_OUT = range(6)
 _SHARES = (0.36, 0.24, 0.15, 0.06, 0.15, 0.04)
+_MOST_ENLARGED = 0.6  # of a photo's pixels to one of the picture's: blur would give a pasted object away
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array, ca
     count, size = len(members), len(groups[0].members)
     kind = rng.choice(len(_SHARES), count, p=_SHARES)
     cluttered = np.repeat([group.cluttered for group in groups], size)
-    kind[cluttered & (kind != _STRANGER)] = _PLAIN
+    unlabelled = np.repeat([group.unlabelled for group in groups], size)
+    kind[cluttered & (kind != _STRANGER) & (unlabelled | cached | (rng.random(count) < 0.5))] = _PLAIN
     kind[(strangers < 0) & np.isin(kind, (_PASTED, _BESIDE, _STRANGER))] = _PLAIN
     kind[::size][kind[::size] == _STRANGER] = _PLAIN  # every group keeps a member
 
@@ -65,7 +67,7 @@ def lay_out(rng: np.random.Generator, groups: list[DrawnGroup], boxes: Array, ca
 
     backdrops = np.column_stack([rng.random((count, 1)) + rng.normal(0, 0.05, (count, 3)), kind == _CUT_OUT])
     colours = _colours(rng, count, size)
-    whole = np.repeat([group.cluttered and not group.unlabelled for group in groups], size) & cached
+    whole = cluttered & ~unlabelled & cached
     mirrors = np.sign(warps[whole, 0, 0, 0])
     warps[whole, 0], colours[whole] = np.eye(2, 3), np.eye(3, 4)
     warps[whole, 0, 0, 0] = mirrors
@@ -112,7 +114,7 @@ def _framed(rng: np.random.Generator, boxes: Array) -> Array:
 def _pasted(rng: np.random.Generator, boxes: Array) -> Array:
     count = len(boxes)
     reach = np.exp(rng.uniform(np.log(0.12), np.log(0.7), (count, 1)))
-    scale = boxes[:, 2:].max(1, keepdims=True) / reach * _stretch(rng, count)
+    scale = np.maximum(boxes[:, 2:].max(1, keepdims=True) / reach, _MOST_ENLARGED) * _stretch(rng, count)
     away = rng.choice([-1, 1], (count, 2)) * np.sqrt(rng.random((count, 2)))
     return _warp(rng, scale, boxes[:, :2], away * (1.05 - (boxes[:, 2:] / scale).clip(max=1)))
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from torch import Tensor
 
 from cafcn_deploy.backends.base import pad_bank, reference_weights
 from cafcn_deploy.bundle import Bundle, check_replaceable, matcher_manifest, open_bundle
@@ -21,8 +21,8 @@ from cafcn_deploy.graphs.loading import load_graphs
 from cafcn_training import runs
 from cafcn_training.export.shared_weights import share_weights
 from cafcn_training.export.tracing import Bank, Decoder, Encoder, trace
-from cafcn_training.models import Network
 from cafcn_training.models.network import Graphs
+from cafcn_training.models.norms import fold_batch_norms
 from cafcn_training.models.similarity import MatcherGraphs, SimilarityNetwork
 
 _EXPORTED = "exported.txt"
@@ -53,7 +53,7 @@ def export(run: Path, out: Path) -> float:
     if isinstance(network, SimilarityNetwork) and network.matcher:
         heads[MATCHER] = MatcherGraphs(network), matcher_manifest(manifest)
     trained = {prefix: _masks(*head, groups[0]) for prefix, head in heads.items()}
-    _fold_batch_norms(network, manifest, groups[0])
+    fold_batch_norms(network, lambda: _masks(network, manifest, groups[0][:2]))
     stored = {k: (v.half() if v.is_floating_point() else v).contiguous() for k, v in network.stored_state().items()}
     network.load_stored_state(stored)
     expected = {prefix: _masks(*head, groups[0]) for prefix, head in heads.items()}
@@ -104,32 +104,3 @@ def _masks(network: Graphs, manifest: Manifest, pixels: Tensor) -> Tensor:
     weights = torch.from_numpy(reference_weights(len(pixels), range(len(pixels)), manifest))
     mask: Tensor = Decoder(network, len(features))(*features, *bank, weights)[0]
     return mask
-
-
-@torch.no_grad()
-def _fold_batch_norms(network: Network, manifest: Manifest, pixels: Tensor) -> None:
-    """Move each batch norm's scale into its convolution, so PyTorch and ONNX can share the weights."""
-    latest: list[tuple[nn.Conv2d, Tensor]] = []
-    pairs: dict[nn.BatchNorm2d, nn.Conv2d] = {}
-
-    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if isinstance(module, nn.BatchNorm2d) and latest and latest[0][1] is inputs[0]:
-            pairs[module] = latest[0][0]
-        latest[:] = [(module, output)] if isinstance(module, nn.Conv2d) else []
-
-    watched = [module for module in network.modules() if isinstance(module, nn.Conv2d | nn.BatchNorm2d)]
-    hooks = [module.register_forward_hook(watch) for module in watched]
-    _masks(network, manifest, pixels[:2])
-    for hook in hooks:
-        hook.remove()
-    for norm, convolution in pairs.items():
-        assert norm.running_var is not None and norm.running_mean is not None
-        scale = norm.weight * torch.rsqrt(norm.running_var + norm.eps)
-        # What is left of the norm scales by 1/√(1 + eps), which is lost in rounding to FP16.
-        convolution.weight.mul_(scale[:, None, None, None])
-        if convolution.bias is not None:
-            convolution.bias.mul_(scale)
-        norm.bias.sub_(norm.running_mean * scale)
-        norm.weight.fill_(1)
-        norm.running_mean.zero_()
-        norm.running_var.fill_(1)

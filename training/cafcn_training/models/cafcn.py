@@ -167,7 +167,7 @@ class Cafcn(Network):
             "classify.bias"
         )
 
-    def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         encoded = self.project(batch.trunk) if batch.trunk else None
         return weighted_entropy(self.predict(batch, encoded).logits, batch.common, batch.present.float())
 

@@ -47,5 +47,5 @@ class Edge(SimilarityNetwork):
         context = last_blocks(coarse)
         return Extracted(fine, middle, context, context, context)
 
-    def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:
-        return cosine_distance(self.imitate(own.semantic), taught.semantic)
+    def imitation_loss(self, own: Extracted, semantic: Tensor) -> Tensor:
+        return cosine_distance(self.imitate(own.semantic), semantic)

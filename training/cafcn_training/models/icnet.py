@@ -136,7 +136,7 @@ class Icnet(Network):
         heat = csa.reshape(-1, 1, _GRIDS[0], _GRIDS[0])
         return Decoded(logits[-1], logits[-1].amax((1, 2, 3)), heat, tuple(logits[:-1]))
 
-    def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
+    def loss(self, batch: Batch) -> Tensor:
         decoded, truth, present = self.predict(batch), batch.common, batch.present.float()
         losses = []
         for logits in (*decoded.side_logits, decoded.logits):

@@ -51,6 +51,11 @@ def double(x: Tensor) -> Tensor:
         return F.interpolate(x, scale_factor=2.0, mode="nearest")
 
 
+def fitted(maps: Tensor, side: int) -> Tensor:
+    """At that side, for a network whose size is another's."""
+    return maps if maps.shape[-1] == side else F.interpolate(maps, side, mode="bilinear")
+
+
 def unit(x: Tensor, dim: int = -1) -> Tensor:
     """Scale to length 1. The floor on the length is one that FP16 can hold."""
     return x * torch.rsqrt((x * x).sum(dim, keepdim=True) + 1e-4)

@@ -65,10 +65,13 @@ class Matcher(nn.Module):
 
     presence_calibration: Tensor
 
+    def embed(self, identity: Tensor) -> Tensor:
+        return _rows(unit(self.inherited.embed(identity), 1))
+
     def project(self, fine: Tensor, middle: Tensor, context: Tensor, identity: Tensor) -> tuple[Tensor, Tensors]:
         """A picture's cells [B, cells, D], labelled by saliency until a mask is known, and its features."""
         own = self.inherited
-        embedding, saliency = _rows(unit(own.embed(identity), 1)), own.saliency(context)
+        embedding, saliency = self.embed(identity), own.saliency(context)
         mixed = self.detail_from_fine(fine) + self.detail_from_middle(middle)
         mixed = F.relu(mixed + double(self.detail_from_context(context)))
         detail = unit(self.detail(mixed), 1)

@@ -59,7 +59,7 @@ class Network(nn.Module, ABC):
         """Features against one shared bank, or one each. Weights [B, R] pick each picture's references."""
 
     @abstractmethod
-    def loss(self, batch: Batch, teacher: "Network | None") -> Tensor: ...
+    def loss(self, batch: Batch) -> Tensor: ...
 
     def trunk(self, image: Tensor) -> Tensors:
         """The features of a normalised picture that `Batch.trunk` may stand in for."""

@@ -11,7 +11,7 @@ from cafcn_deploy.bundle.cells import IDENTITY
 from cafcn_training.batch import Batch
 from cafcn_training.losses import balanced_bce, bce_and_iou, cosine_distance, fit_logistic
 from cafcn_training.models import consensus
-from cafcn_training.models.layers import Normalise, blocks, conv, double, unit
+from cafcn_training.models.layers import Normalise, blocks, conv, double, fitted, unit
 from cafcn_training.models.matcher import Matcher
 from cafcn_training.models.network import Decoded, Network, Tensors
 from cafcn_training.models.voter import Voter
@@ -93,8 +93,8 @@ class SimilarityNetwork(Network):
     def extract(self, image: Tensor) -> Extracted:
         return self.finish(self.trunk(image), self.context)
 
-    def imitation_loss(self, own: Extracted, taught: Extracted) -> Tensor:
-        return cosine_distance(own.semantic, taught.semantic)
+    def imitation_loss(self, own: Extracted, semantic: Tensor) -> Tensor:
+        return cosine_distance(own.semantic, semantic)
 
     def anchor_loss(self, extracted: Extracted, embedding: Tensor) -> Tensor | float:
         """Keeps the embedding from collapsing onto the training classes, where there is something to hold it to."""
@@ -105,8 +105,10 @@ class SimilarityNetwork(Network):
 
     def encode_cells(self, pixels: Tensor) -> tuple[Tensor, Tensors]:
         """The same for the matcher."""
+        return self.finish_cells(self.trunk(self.normalise(pixels)))
+
+    def finish_cells(self, trunk: Tensors) -> tuple[Tensor, Tensors]:
         assert self.matcher is not None
-        trunk = self.trunk(self.normalise(pixels))
         fine, middle, context, _, identity = self.finish(trunk, self.matcher.inherited.context)
         return self.matcher.project(fine, middle, context, identity)
 
@@ -153,8 +155,9 @@ class SimilarityNetwork(Network):
             presence = presence * self.presence_calibration[0] + self.presence_calibration[1]
         return Decoded(logits, presence, as_map(cues[..., :1]).clamp(0, 1), (coarse,))
 
-    def loss(self, batch: Batch, teacher: Network | None) -> Tensor:
-        extracted = self.finish(batch.trunk or self.trunk(self.normalise(batch.pixels)), self.context)
+    def loss(self, batch: Batch) -> Tensor:
+        trunk = batch.trunk or self.trunk(self.normalise(batch.pixels))
+        extracted = self.finish(trunk, self.context)
         encoded = self.project(extracted)
         decoded = self.predict(batch, encoded)
         embedding, saliency = encoded[1][:2]
@@ -166,19 +169,23 @@ class SimilarityNetwork(Network):
             + 0.4 * bce_and_iou(decoded.side_logits[0], batch.common, present)
             + 0.4 * bce_and_iou(saliency, batch.salient, torch.ones_like(present))
             + 0.3 * has_strangers * balanced_bce(decoded.presence, present)
-            + 10 * self.anchor_loss(extracted, embedding)
+            + self._drift_loss(extracted, embedding, batch)
         )
         if self.voter:
             loss = loss + 0.3 * self._pooling_loss(encoded[0], batch)
-        if isinstance(teacher, SimilarityNetwork):
-            with torch.no_grad():
-                taught = teacher.extract(teacher.normalise(batch.pixels))
-                lesson = teacher.project(taught)
-                soft = teacher.predict(batch, lesson).logits.sigmoid()
-            loss = loss + 2 * self.imitation_loss(extracted, taught)
-            loss = loss + 2 * cosine_distance(embedding, lesson[1][0], dim=-1)
-            loss = loss + 0.5 * bce_and_iou(decoded.logits, soft, present)
+        if batch.taught:
+            semantic, _, mask = batch.taught
+            loss = (
+                loss + 2 * self.imitation_loss(extracted, semantic) + 0.5 * bce_and_iou(decoded.logits, mask, present)
+            )
+        if self.matcher and self.matcher.log_sharpness.requires_grad:
+            its_own = self.finish(trunk, self.matcher.inherited.context)
+            loss = loss + 0.3 * self._drift_loss(its_own, self.matcher.embed(its_own.identity), batch)
         return loss
+
+    def _drift_loss(self, extracted: Extracted, embedding: Tensor, batch: Batch) -> Tensor | float:
+        anchored = 10 * self.anchor_loss(extracted, embedding)
+        return anchored + 2 * cosine_distance(embedding, batch.taught[1], dim=-1) if batch.taught else anchored
 
     def _pooling_loss(self, summaries: Tensor, batch: Batch) -> Tensor:
         """How much of each picture's pooled vector comes from outside the group's object."""
@@ -192,8 +199,8 @@ class SimilarityNetwork(Network):
         return -((inside + 0.05).log() * batch.present).mean()
 
     def describe(self, pixels: Tensor, masks: Tensor) -> Tensor:
-        semantic = unit(self.extract(self.normalise(pixels)).semantic.float(), 1)
-        return F.normalize((semantic * F.avg_pool2d(masks, 16)).sum((2, 3)))
+        semantic = unit(self.extract(fitted(self.normalise(pixels), self.input_size)).semantic.float(), 1)
+        return F.normalize((semantic * F.adaptive_avg_pool2d(masks, self.input_size // 16)).sum((2, 3)))
 
     def calibrate_presence(self, presence: Tensor, present: Tensor) -> None:
         scale, shift = self.presence_calibration

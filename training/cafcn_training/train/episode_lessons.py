@@ -1,32 +1,38 @@
 """What the matcher learns from, and is validated on."""
 
+import gc
 import io
+import multiprocessing
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import get_args
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from cafcn_deploy.datasets import Sample
+from cafcn_deploy.errors import InputError
 from cafcn_deploy.files import write_whole
 from cafcn_deploy.inputs.photos import shrink
 from cafcn_deploy.types import Array
 from cafcn_training import runs
-from cafcn_training.data.episodes import Episode, Kind, make_episode
+from cafcn_training.data.episodes import Kind, make_episode
 from cafcn_training.data.objects import Entry, Objects, list_objects, read_photo
+from cafcn_training.data.scripts import Script, Shot, write_script
 from cafcn_training.data.store import held_out
 from cafcn_training.losses import fit_logistic
 from cafcn_training.models import Network
 from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.recipe import Recipe
-from cafcn_training.train.matching import play
+from cafcn_training.train.matching import Player
 
 _DESCRIBED_SIDE, _DESCRIBED_AT_ONCE = 128, 32
-_VALIDATION_ROUNDS = {"cuda": 128, "cpu": 16}
+_VALIDATION_EPISODES = {"cuda": 1024, "cpu": 112}
+_REFERENCES = (1, 2, 3, 1, 4, 2, 1, 3)  # of one search after another
 
 
 class EpisodeLessons:
@@ -36,11 +42,14 @@ class EpisodeLessons:
         self.network, spec = network, recipe.episodes
         counts: dict[Kind, int] = {"clip": spec.clips, "search": spec.searches, "close-up": spec.close_ups}
         self._kinds = [kind for kind, count in counts.items() for _ in range(count)]
+        if recipe.compiled and spec.searches % len(_REFERENCES):
+            raise InputError(f"compiled = true needs episodes.searches to be a multiple of {len(_REFERENCES)}")
+        self._player, self._device = Player(network, recipe.compiled), network.saliency.weight.device
         entries = list_objects(samples)
         # Kept, since an encoder that has trained on would describe the objects differently after a resume.
         if not (run / runs.DESCRIPTORS).exists():
             named = recipe.batches.described_by
-            describer = runs.load_network(named)[0].to(network.saliency.weight.device) if named else network
+            describer = runs.load_network(named)[0].to(self._device) if named else network
             np.save(buffer := io.BytesIO(), _describe(describer, entries))
             write_whole(run / runs.DESCRIPTORS, buffer.getvalue())
         described = np.load(run / runs.DESCRIPTORS)
@@ -48,34 +57,37 @@ class EpisodeLessons:
         self.training = Objects(entries, described[:, :-1], described[:, -1], ~held)
         self.validation = Objects(entries, described[:, :-1], described[:, -1], held) if held.any() else None
 
-    def episodes(self, rng: np.random.Generator, objects: Objects) -> list[Episode]:
-        return [make_episode(rng, objects, self.network.input_size, kind) for kind in self._kinds]
-
     def calibration_pictures(self) -> Tensor:
         """Groups of eight: the views of an episode, or whole photos, which the group's head is calibrated on too."""
         rng, objects, side = np.random.default_rng(0), self.training, self.network.input_size
         kinds: list[Kind] = ["clip", "search", "clip", "search"]
-        episodes = [make_episode(rng, objects, side, kind) for kind in kinds]
+        episodes = [make_episode(rng, objects, side, kind, 2) for kind in kinds]
         groups = [(one.references + 2 * one.frames)[:8] for one in episodes]
         for anchor in objects.draw(rng, 4).tolist():
             members = np.resize([anchor, *objects.mates(rng, anchor, 6), *objects.draw(rng)], 8)
             groups.append([shrink(read_photo(objects.entries[index].sample.photo), side) for index in members])
         return torch.from_numpy(np.array(groups))
 
-    def loss(self, rng: np.random.Generator) -> Tensor:
-        return play(self.network, self.episodes(rng, self.training), rng).loss
+    def draw(self, seeds: Sequence[Sequence[int]]) -> Iterator[Script]:
+        return self._scripts(self.training, [[*seed, 1] for seed in seeds])
+
+    def loss(self, script: Script) -> Tensor:
+        return self._player.play(script).loss
 
     @torch.no_grad()
     def validate(self, steps: int) -> dict[str, float]:
         """Scores on held-out objects, which also calibrate presence."""
         if self.validation is None or (matcher := self.network.matcher) is None:
             return {}
-        rng = np.random.default_rng(0)
-        rounds = min(_VALIDATION_ROUNDS[matcher.log_sharpness.device.type], len(self.validation.entries), steps)
-        played = [play(self.network, self.episodes(rng, self.validation), rng)[1:] for _ in range(rounds)]
+        rounds = min(
+            -(-_VALIDATION_EPISODES[self._device.type] // len(self._kinds)), len(self.validation.entries), steps
+        )
+        scripts = self._scripts(self.validation, [[number] for number in range(rounds)])
+        played = [self._player.play(script)[1:] for script in scripts]
         present, iou, presence = (torch.cat(column) for column in zip(*played, strict=True))
         clip, search, close_up = (
-            torch.tensor([kind == name for kind in self._kinds], device=iou.device) for name in get_args(Kind)
+            torch.tensor([kind == name for kind in self._kinds], device=iou.device)
+            for name in ("clip", "search", "close-up")
         )
         scores = {"close_up_iou": iou[close_up & present]}
         for name, chosen in {"clip": clip, "search": search}.items():
@@ -87,6 +99,27 @@ class EpisodeLessons:
             scale, shift = matcher.presence_calibration
             matcher.presence_calibration.copy_(fit_logistic((presence - shift) / scale, present.float()))
         return {name: round(values.float().mean().item(), 4) for name, values in scores.items() if len(values)}
+
+    def _scripts(self, objects: Objects, seeds: Any) -> Iterator[Script]:
+        """Beside a GPU, other processes compose them: as many as PyTorch has threads."""
+
+        def compose(seed: Any) -> tuple[Any, ...]:
+            rng, side = np.random.default_rng(seed), self.network.input_size
+            counts = np.resize(np.roll(_REFERENCES, rng.integers(len(_REFERENCES))), len(self._kinds)).tolist()
+            episodes = [make_episode(rng, objects, side, *one) for one in zip(self._kinds, counts, strict=True)]
+            script = write_script(rng, episodes)
+            return script.pixels, script.labels, script.owners, script.chosen, script.shots
+
+        options: dict[str, Any] = {}
+        if self._device.type == "cuda" and "fork" in multiprocessing.get_all_start_methods():
+            cv2.setNumThreads(0)  # its threads do not survive a fork
+            gc.collect()  # nor may a child free the GPU's memory
+            options = {"num_workers": torch.get_num_threads(), "multiprocessing_context": "fork", "pin_memory": True}
+        for *tensors, shots in DataLoader(seeds, None, collate_fn=compose, generator=torch.Generator(), **options):
+            pixels, labels, owners, chosen, *shots = (
+                one.to(self._device, non_blocking=True) for one in (*tensors, *shots)
+            )
+            yield Script(pixels, labels, owners, chosen, Shot(*shots))
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """What the group's head learns from, and is validated on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +15,7 @@ from cafcn_deploy.datasets import Sample
 from cafcn_deploy.errors import InputError
 from cafcn_deploy.types import Array
 from cafcn_training import runs
+from cafcn_training.batch import Batch
 from cafcn_training.data.batches import make_batch
 from cafcn_training.data.gist import GistGrouping, describe_scenes
 from cafcn_training.data.grouping import (
@@ -31,8 +32,9 @@ from cafcn_training.data.store import Store
 from cafcn_training.models import Network
 from cafcn_training.models.cafcn import Cafcn
 from cafcn_training.precision import mixed
-from cafcn_training.recipe import Batches, Recipe
-from cafcn_training.train.prominence import Prominence
+from cafcn_training.recipe import Batches, EdgeSpec, Recipe
+from cafcn_training.train.replay import compile_if
+from cafcn_training.train.teacher import Teacher
 from cafcn_training.train.trunk_cache import TrunkCache
 
 _CALIBRATION_GROUPS = 8
@@ -46,7 +48,10 @@ class GroupLessons:
         self, network: Network, teacher: Network | None, samples: Sequence[Sample], recipe: Recipe, run: Path
     ) -> None:
         self.network, self.teacher, self.spec = network, teacher, recipe.batches
-        self._prominence = Prominence(network, teacher) if teacher and recipe.trains == "head" else None
+        imitates = recipe.trains == "all" and isinstance(recipe.network, EdgeSpec)
+        advised = teacher is not None and (imitates or self.spec.clutter > 0)
+        self._adviser = Teacher(network, teacher, imitates, recipe.compiled) if teacher and advised else None
+        self._loss = compile_if(recipe.compiled, network.loss)
         self.store = Store(samples, network.input_size, next(network.parameters()).device, run)
         parts = [part for part in self.store.split(self.spec.held_out) if len(part)]
         self.training, *self._validation = self._groupings(parts)
@@ -58,17 +63,22 @@ class GroupLessons:
         self._cache = TrunkCache(lambda pixels: network.trunk(network.normalise(pixels))) if self.spec.cached else None
 
     def calibration_pictures(self) -> Tensor:
-        spec = msgspec.structs.replace(self.spec, groups=_CALIBRATION_GROUPS, group_size=8)
-        return make_batch(np.random.default_rng(0), self.store, self.training, spec).pixels.cpu().unflatten(0, (-1, 8))
+        return self.calibration_batch().pixels.cpu().unflatten(0, (-1, 8))
 
-    def loss(self, rng: np.random.Generator) -> Tensor:
-        with torch.autocast(self.store.device.type, enabled=False):
-            batch = make_batch(rng, self.store, self.training, self.spec)
+    def calibration_batch(self) -> Batch:
+        spec = msgspec.structs.replace(self.spec, groups=_CALIBRATION_GROUPS, group_size=8)
+        return make_batch(np.random.default_rng(0), self.store, self.training, spec)
+
+    def draw(self, seeds: Sequence[Sequence[int]]) -> Iterator[Batch]:
+        for seed in seeds:
+            yield make_batch(np.random.default_rng(seed), self.store, self.training, self.spec)
+
+    def loss(self, batch: Batch) -> Tensor:
         if self._cache:
             batch = replace(batch, trunk=self._cache.features(batch))
-        if self._prominence:
-            return self.network.loss(self._prominence.relabelled(batch), None)
-        return self.network.loss(batch, self.teacher)
+        # Without the photos' numbers, since each new value would be compiled anew.
+        batch = replace(batch, unchanged=())
+        return self._loss(self._adviser.advised(batch) if self._adviser else batch)
 
     def validate(self, steps: int) -> dict[str, float]:
         """A short run gets a short validation, of no more pictures than it has trained on."""
@@ -89,7 +99,7 @@ class GroupLessons:
                 shares[make_plain(rest)] = max(0, 1 - spec.clutter - spec.scenes)
             if len(classes):
                 shares[ClutterGrouping(store, classes)] = spec.clutter
-            if len(classes) and spec.scenes and self._prominence and part is parts[0]:
+            if len(classes) and spec.scenes and self._adviser and part is parts[0]:
                 largest = largest_classes(store, classes)
                 shares[SceneGrouping(store, largest, describe(store, self._describer(), largest))] = spec.scenes
             groupings.append(MixedGrouping(shares) if len(shares) > 1 else next(iter(shares)))

@@ -5,9 +5,10 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -22,12 +23,14 @@ from cafcn_deploy.files import PARTIAL_SUFFIX, cache_folder, write_whole
 from cafcn_training import runs
 from cafcn_training.data.labelling import Labeller
 from cafcn_training.models import Network
+from cafcn_training.models.norms import unfold_batch_norms
 from cafcn_training.models.similarity import SimilarityNetwork
 from cafcn_training.precision import mixed
 from cafcn_training.recipe import Recipe
 from cafcn_training.train.episode_lessons import EpisodeLessons
 from cafcn_training.train.group_lessons import GroupLessons
 from cafcn_training.train.optimiser import freeze, make_optimiser, set_rate
+from cafcn_training.train.replay import WARM_UP_STEPS, Replay, compile_if
 
 _CHECKPOINT_SECONDS = 60
 _LOG_STEPS = 10
@@ -138,7 +141,10 @@ class _Objective(nn.Module):
 class _Trainer:
     def __init__(self, state: runs.State, samples: Sequence[Sample], run: Path, device: torch.device, rank: int):
         self.state, self.run, self.device, self.rank = state, run, device, rank
-        self.recipe = recipe = state.recipe
+        compiled = state.recipe.compiled and device.type == "cuda" and not distributed.is_initialized()
+        self.recipe = recipe = msgspec.structs.replace(
+            state.recipe, compiled=compiled and not state.recipe.batches.cached
+        )
         resumed = (run / runs.CHECKPOINT).exists()
         torch.manual_seed(recipe.seed)
         source = run if resumed else state.init
@@ -154,6 +160,10 @@ class _Trainer:
             self.lessons.append(GroupLessons(network, teacher, samples, recipe, run))
         if recipe.trains != "head" and isinstance(network, SimilarityNetwork) and network.matcher:
             self.lessons.append(EpisodeLessons(network, samples, recipe, run))
+        if recipe.live_norms and state.init and not resumed and isinstance(first := self.lessons[0], GroupLessons):
+            unfold_batch_norms(network, lambda: network.predict(first.calibration_batch()))
+        self._trunk = compile_if(recipe.compiled, lambda pixels: network.trunk(network.normalise(torch.cat(pixels))))
+        self._passes = Replay(self._backward) if recipe.compiled else self._backward
         self.wrapped: nn.Module = _Objective(self.network)
         if distributed.is_initialized():
             self.wrapped = nn.parallel.DistributedDataParallel(self.wrapped, find_unused_parameters=True)
@@ -178,10 +188,15 @@ class _Trainer:
         step, total = self.state.step, self.recipe.steps
         began = saved = time.monotonic()
         began_at, losses, spent = step / total, [], 0.0
+        seeds = [(self.recipe.seed, number, self.rank) for number in range(step, last)]
+        drawn = zip(*(lessons.draw(seeds) for lessons in self.lessons), strict=True)
+        compiled_by = step + WARM_UP_STEPS * self.recipe.compiled
         while step < last and spent < 1:
             # A time limit squeezes the rest of the schedule into the time that there is.
-            losses.append(self._step(step, max(step / total, began_at + (1 - began_at) * spent)))
+            losses.append(self._step(step, next(drawn), max(step / total, began_at + (1 - began_at) * spent)))
             step += 1
+            if step <= compiled_by:
+                began = time.monotonic()
             if deadline < float("inf"):  # agreeing waits for the device
                 spent = self._agreed((time.monotonic() - began) / max(deadline - began, 1e-9))
             ended = step == last or spent >= 1
@@ -194,7 +209,8 @@ class _Trainer:
                 raise CafcnError(f"the loss is not finite at step {step}; lower the recipe's rate")
             for lessons in self.lessons if validating else ():
                 self.network.eval()
-                figures |= lessons.validate(step)
+                with torch.compiler.set_stance("force_eager") if self.recipe.compiled else nullcontext():
+                    figures |= lessons.validate(step)
             with (self.run / runs.LOG).open("a") as log:
                 print(json.dumps({"step": step} | figures), file=log)
             if validating or time.monotonic() - saved > _CHECKPOINT_SECONDS:
@@ -203,28 +219,38 @@ class _Trainer:
                 saved = time.monotonic()
             yield Progress(step, min(1, max(step / last, spent)), figures)
 
-    def _step(self, step: int, progress: float) -> torch.Tensor:
+    def _step(self, step: int, drawn: tuple[Any, ...], progress: float) -> torch.Tensor:
         recipe = self.recipe
-        rng = np.random.default_rng([recipe.seed, step, self.rank])
-        torch.manual_seed(int(rng.integers(2**31)))
+        torch.manual_seed(int(np.random.default_rng([recipe.seed, step, self.rank]).integers(2**31)))
         processes = distributed.get_world_size() if distributed.is_initialized() else 1
         epoch = step * processes * self.lessons[0].epochs_a_step
         set_rate(self.optimiser, recipe.optimiser, progress, epoch)
         if not self.network.training:
             self._start_training()
-        with mixed(self.device):
-            loss: torch.Tensor = self.wrapped(lambda: sum(lessons.loss(rng) for lessons in self.lessons))
-        self.optimiser.zero_grad()
-        loss.backward()
+        loss = self._passes(drawn)
         if recipe.optimiser.clip:
             nn.utils.clip_grad_norm_(self.network.parameters(), recipe.optimiser.clip)
         self.optimiser.step()
+        return loss
+
+    def _backward(self, drawn: tuple[Any, ...]) -> torch.Tensor:
+        self.optimiser.zero_grad()
+        with mixed(self.device):
+            loss: torch.Tensor = self.wrapped(lambda: self._loss(drawn))
+        loss.backward()
         return loss.detach()
+
+    def _loss(self, drawn: tuple[Any, ...]) -> torch.Tensor:
+        if len(drawn) > 1:  # in one pass, so that the trunk's batch norms always meet the same mixture
+            pixels = [one.pixels for one in drawn]
+            trunks = zip(*(maps.split([len(part) for part in pixels]) for maps in self._trunk(pixels)), strict=True)
+            drawn = tuple(replace(one, trunk=trunk) for one, trunk in zip(drawn, trunks, strict=True))
+        return torch.stack([lessons.loss(one) for lessons, one in zip(self.lessons, drawn, strict=True)]).sum()
 
     def _start_training(self) -> None:
         self.network.train()
         # A bundle's batch norms are folded away, and a few photos would give poor statistics anyway.
-        for module in self.network.modules() if self.state.init else ():
+        for module in self.network.modules() if self.state.init and not self.recipe.live_norms else ():
             if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
                 module.eval()
 
