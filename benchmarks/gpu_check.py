@@ -64,6 +64,7 @@ PARTS = {
     "torch-fp16": Part(contract("torch and fp16"), ("pytest", *TORCH)),
     "torch-fp32": Part(contract("torch and fp32"), ("pytest", *TORCH)),
     "torch-command": Part([*PYTEST, "tests/engine/test_commands.py"], ("pytest", *TORCH)),
+    "replay": Part([*PYTEST, "tests/training/test_whole_model.py"], ("pytest", "pycocotools", *TORCH)),
     "tensorrt-tests": Part(contract("tensorrt and not fp32"), ("pytest", "pycuda"), seconds=240),
     "kernel-timing": Part(timing("kernel"), ("torch", "cuda"), seconds=45),
     "torch-timing": Part(timing("gpu_model"), TORCH),
