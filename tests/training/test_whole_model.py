@@ -2,6 +2,7 @@
 
 import copy
 
+import cv2
 import msgspec
 import numpy as np
 import pytest
@@ -98,6 +99,15 @@ def test_a_compiled_step_needs_a_steady_number_of_references(edge, dataset, tmp_
     recipe = msgspec.structs.replace(read_recipe("edge-full"), episodes=Episodes(1, 3))
     with pytest.raises(InputError, match="multiple of 8"):
         EpisodeLessons(edge, open_dataset(dataset).samples, recipe, tmp_path)
+
+
+def test_other_processes_compose_the_same_episodes(edge, dataset, tmp_path):
+    lessons = EpisodeLessons(edge, open_dataset(dataset).samples, read_recipe("edge-matcher"), tmp_path)
+    seeds, threads = [(0, step, 0) for step in range(3)], cv2.getNumThreads()
+    alone = [vars(script) for script in lessons.draw(seeds)]
+    lessons.composers = 2
+    torch.testing.assert_close([vars(script) for script in lessons.draw(seeds)], alone, atol=0, rtol=0)
+    cv2.setNumThreads(threads)
 
 
 @pytest.mark.gpu

@@ -45,6 +45,9 @@ class EpisodeLessons:
         if recipe.compiled and spec.searches % len(_REFERENCES):
             raise InputError(f"compiled = true needs episodes.searches to be a multiple of {len(_REFERENCES)}")
         self._player, self._device = Player(network, recipe.compiled), network.saliency.weight.device
+        forks = self._device.type == "cuda" and "fork" in multiprocessing.get_all_start_methods()
+        self.composers = torch.get_num_threads() if forks else 0
+        """The other processes that compose episodes. Without a GPU, the network needs the cores."""
         entries = list_objects(samples)
         # Kept, since an encoder that has trained on would describe the objects differently after a resume.
         if not (run / runs.DESCRIPTORS).exists():
@@ -101,8 +104,6 @@ class EpisodeLessons:
         return {name: round(values.float().mean().item(), 4) for name, values in scores.items() if len(values)}
 
     def _scripts(self, objects: Objects, seeds: Any) -> Iterator[Script]:
-        """Beside a GPU, other processes compose them: as many as PyTorch has threads."""
-
         def compose(seed: Any) -> tuple[Any, ...]:
             rng, side = np.random.default_rng(seed), self.network.input_size
             counts = np.resize(np.roll(_REFERENCES, rng.integers(len(_REFERENCES))), len(self._kinds)).tolist()
@@ -111,10 +112,14 @@ class EpisodeLessons:
             return script.pixels, script.labels, script.owners, script.chosen, script.shots
 
         options: dict[str, Any] = {}
-        if self._device.type == "cuda" and "fork" in multiprocessing.get_all_start_methods():
+        if self.composers:
             cv2.setNumThreads(0)  # its threads do not survive a fork
             gc.collect()  # nor may a child free the GPU's memory
-            options = {"num_workers": torch.get_num_threads(), "multiprocessing_context": "fork", "pin_memory": True}
+            options = {
+                "num_workers": self.composers,
+                "multiprocessing_context": "fork",
+                "pin_memory": self._device.type == "cuda",
+            }
         for *tensors, shots in DataLoader(seeds, None, collate_fn=compose, generator=torch.Generator(), **options):
             pixels, labels, owners, chosen, *shots = (
                 one.to(self._device, non_blocking=True) for one in (*tensors, *shots)
