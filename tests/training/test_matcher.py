@@ -85,6 +85,8 @@ def test_a_close_up_shows_an_outline_and_a_mask_that_is_near_it(objects):
 
 def test_a_built_in_recipe_resumes_a_run_that_began_with_other_settings(matched, recipe):
     assert runs.recipe_to_resume(msgspec.structs.replace(recipe, steps=5000), matched).steps == 40
+    larger = msgspec.structs.replace(recipe, network=msgspec.structs.replace(recipe.network, input_size=320))
+    assert runs.recipe_to_resume(larger, matched).network.input_size == 64
     assert runs.recipe_to_resume(other := msgspec.structs.replace(recipe, trains="head"), matched) is other
 
 

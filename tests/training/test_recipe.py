@@ -56,7 +56,8 @@ def test_an_unknown_recipe_lists_the_known_ones():
 
 @pytest.mark.parametrize("name", ["edge", "large"])
 def test_a_shipped_model_was_last_trained_by_a_committed_recipe(name):
-    recipes = [with_parts_kept(read_recipe(path.stem), name) for path in BUILT_IN.glob(f"{name}*.toml")]
+    stems = [path.stem for path in BUILT_IN.glob(f"{name}*.toml")]
+    recipes = [with_parts_kept(read_recipe(stem, fine_tune), name) for stem in stems for fine_tune in (False, True)]
     assert stored_recipe(name) in recipes
 
 

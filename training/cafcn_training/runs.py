@@ -86,24 +86,22 @@ def new_network(spec: NetworkSpec) -> Network:
 def continued_network(model: str | Path, spec: NetworkSpec) -> Network:
     """A model's network, to train on, at the size of `spec` and with the optional parts that it adds."""
     network, recipe = load_network(model)
-    stored = recipe.network
-    if (
-        isinstance(spec, EdgeSpec | LargeSpec)
-        and isinstance(stored, type(spec))
-        and stored.input_size != spec.input_size
-    ):
-        stored, state = msgspec.structs.replace(stored, input_size=spec.input_size), network.stored_state()
-        network = build_network(stored, pretrained=False)
-        network.load_stored_state(state)
-    if _bare(stored) != _bare(spec):
+    if _bare(stored := recipe.network) != _bare(spec):
         raise InputError(f"{model}: its network is not the one in the recipe's [network] table")
+    if isinstance(spec, EdgeSpec | LargeSpec) and spec.input_size != network.input_size:
+        weights = network.stored_state()
+        network = build_network(msgspec.structs.replace(stored, input_size=spec.input_size), pretrained=False)
+        network.load_stored_state(weights)
     if isinstance(spec, EdgeSpec | LargeSpec) and isinstance(network, SimilarityNetwork):
         network.add_parts(spec)
     return network.eval()
 
 
 def _bare(spec: NetworkSpec) -> NetworkSpec:
-    return msgspec.structs.replace(spec, voter=False, matcher=False) if isinstance(spec, EdgeSpec | LargeSpec) else spec
+    """Without what may change as a model trains on."""
+    if isinstance(spec, EdgeSpec | LargeSpec):
+        return msgspec.structs.replace(spec, input_size=0, voter=False, matcher=False)
+    return spec
 
 
 def with_parts_kept(recipe: Recipe, continued: str | Path | None) -> Recipe:
