@@ -58,6 +58,9 @@ class GraphEditor:
             return self.add("DequantizeLinear", values, *scales, axis=0)
         return self._constant(values)
 
+    def rank(self, tensor: str) -> int:
+        return len(self._shapes.get(tensor, []))
+
     def height(self, tensor: str) -> int:
         """A map's height, or 0 if it is not fixed."""
         shape = self._shapes.get(tensor, [])

@@ -14,7 +14,8 @@ _LEAST_REACH = 3  # smaller kernels waste too little to pay for the extra layers
 def rewrite_exactly(model: onnx.ModelProto, variant: Variant) -> onnx.ModelProto:
     if RUNTIMES[variant.backend].for_gpus:  # on a GPU, one large launch beats several small ones
         return model
-    repairs = [shift_signed_concatenation, normalise_by_rows] if variant.backend == "openvino" else []
+    for_openvino = [shift_signed_concatenation, normalise_by_rows, convolve_tokens]
+    repairs = for_openvino if variant.backend == "openvino" else []
     return GraphEditor(model).apply([deconvolve_by_phase, skip_padding, *repairs])
 
 
@@ -93,6 +94,21 @@ def normalise_by_rows(graph: GraphEditor, node: NodeProto) -> str | None:
     rows = graph.add("Sub", pixels, mean)
     rounded = graph.add("DequantizeLinear", graph.add("QuantizeLinear", rows, *quantiser.input[1:]), *node.input[1:])
     return graph.add("Transpose", graph.add("Reshape", rounded, [0, side, side, 3]), perm=[0, 3, 1, 2])
+
+
+def convolve_tokens(graph: GraphEditor, node: NodeProto) -> str | None:
+    """A transformer's INT8 linear layer as a 1×1 convolution over one row of tokens.
+
+    Without VNNI, OpenVINO's INT8 matrix product is no quicker than FP32's, and its convolution is twice as quick.
+    """
+    chain = _chain(graph, node.input[0], "DequantizeLinear", "QuantizeLinear") if node.op_type == "MatMul" else None
+    if not chain or (weights := graph.kernel(node)) is None or graph.rank(node.input[0]) != 3:
+        return None
+    tokens, *steps = chain[1].input
+    row = graph.add("Transpose", graph.add("Unsqueeze", tokens, [1]), perm=[0, 3, 1, 2])
+    rounded = graph.add("DequantizeLinear", graph.add("QuantizeLinear", row, *steps), *steps)
+    products = graph.add("Conv", rounded, graph.new_kernel(node, weights.T[:, :, None, None]))
+    return graph.add("Squeeze", graph.add("Transpose", products, perm=[0, 2, 3, 1]), [1])
 
 
 def _signed_concatenation(graph: GraphEditor, tensor: str) -> NodeProto | None:

@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 
 from cafcn_deploy.backends.base import Variant
 from cafcn_deploy.backends.cpu.onnxruntime import open_session, run_session
-from cafcn_deploy.backends.cpu.openvino import openvino
+from cafcn_deploy.backends.cpu.openvino import open_graph, openvino
 from cafcn_deploy.graphs.fp16 import to_fp16
 from cafcn_deploy.graphs.int8 import Range, to_int8
 from cafcn_deploy.graphs.rewrites import rewrite_exactly
@@ -96,3 +96,19 @@ def test_pixels_are_rounded_the_same_before_they_are_turned():
     assert rewritten.graph.node[0].op_type == "Reshape"
     inputs = {"pixels": np.random.default_rng(0).integers(0, 256, (2, 6, 6, 3), np.uint8)}
     assert np.array_equal(*(ReferenceEvaluator(one).run(None, inputs)[0] for one in (model, rewritten)))
+
+
+@pytest.mark.parametrize("signed", [False, True])
+def test_a_linear_layer_over_tokens_is_the_same_as_a_convolution(signed):
+    rng = np.random.default_rng(0)
+    model = onnx.parser.parse_model(
+        '<ir_version: 9, opset_import: ["": 19]> g (float[N,5,32] x) => (float[N,5,24] y) { y = MatMul (x, w) }'
+    )
+    model.graph.initializer.append(numpy_helper.from_array(rng.normal(0, 0.1, (32, 24)).astype(np.float32), "w"))
+    model = to_int8(model, {"x": Range(signed, peaks=[1.0] * 32)}, for_cpu=True)
+    rewritten = rewrite_exactly(model, Variant("openvino", "int8"))
+    assert {node.op_type for node in rewritten.graph.node} & {"Conv", "MatMul"} == {"Conv"}
+    inputs = {"x": rng.uniform(-float(signed), 1, (1, 5, 32)).astype(np.float32)}
+    expected = ReferenceEvaluator(model).run(None, inputs)[0]
+    np.testing.assert_allclose(ReferenceEvaluator(rewritten).run(None, inputs)[0], expected, atol=1e-5)
+    np.testing.assert_allclose(open_graph(rewritten)(inputs)["y"], expected, atol=0.01)
