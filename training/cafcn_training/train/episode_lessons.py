@@ -2,6 +2,7 @@
 
 import gc
 import io
+import math
 import multiprocessing
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -82,9 +83,8 @@ class EpisodeLessons:
         """Scores on held-out objects, which also calibrate presence."""
         if self.validation is None or (matcher := self.network.matcher) is None:
             return {}
-        rounds = min(
-            -(-_VALIDATION_EPISODES[self._device.type] // len(self._kinds)), len(self.validation.entries), steps
-        )
+        enough = math.ceil(_VALIDATION_EPISODES[self._device.type] / len(self._kinds))
+        rounds = min(enough, len(self.validation.entries), steps)
         scripts = self._scripts(self.validation, [[number] for number in range(rounds)])
         played = [self._player.play(script)[1:] for script in scripts]
         present, iou, presence = (torch.cat(column) for column in zip(*played, strict=True))

@@ -141,10 +141,8 @@ class _Objective(nn.Module):
 class _Trainer:
     def __init__(self, state: runs.State, samples: Sequence[Sample], run: Path, device: torch.device, rank: int):
         self.state, self.run, self.device, self.rank = state, run, device, rank
-        compiled = state.recipe.compiled and device.type == "cuda" and not distributed.is_initialized()
-        self.recipe = recipe = msgspec.structs.replace(
-            state.recipe, compiled=compiled and not state.recipe.batches.cached
-        )
+        compiles = device.type == "cuda" and not distributed.is_initialized() and not state.recipe.batches.cached
+        self.recipe = recipe = msgspec.structs.replace(state.recipe, compiled=state.recipe.compiled and compiles)
         resumed = (run / runs.CHECKPOINT).exists()
         torch.manual_seed(recipe.seed)
         source = run if resumed else state.init
