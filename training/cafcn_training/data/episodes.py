@@ -42,9 +42,9 @@ class Episode:
 def make_episode(rng: np.random.Generator, objects: Objects, side: int, kind: Kind, references: int = 1) -> Episode:
     """Only a search can have several `references`."""
     composer = _Composer(rng, objects, side)
-    return (
-        composer.search(references) if kind == "search" else composer.clip() if kind == "clip" else composer.close_up()
-    )
+    if kind == "search":
+        return composer.search(references)
+    return composer.clip() if kind == "clip" else composer.close_up()
 
 
 class _Composer:

@@ -49,7 +49,7 @@ class GroupLessons:
     ) -> None:
         self.network, self.teacher, self.spec = network, teacher, recipe.batches
         imitates = recipe.trains == "all" and isinstance(recipe.network, EdgeSpec)
-        advised = teacher is not None and (imitates or self.spec.clutter > 0)
+        advised = imitates or self.spec.clutter > 0
         self._adviser = Teacher(network, teacher, imitates, recipe.compiled) if teacher and advised else None
         self._loss = compile_if(recipe.compiled, network.loss)
         self.store = Store(samples, network.input_size, next(network.parameters()).device, run)
