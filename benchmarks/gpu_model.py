@@ -16,9 +16,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from cafcn_deploy.backends import runtime
+from cafcn_deploy.backends import installed, runtime
 from cafcn_deploy.backends.base import Backend, Variant, pad_bank, reference_weights
 from cafcn_deploy.bundle import Bundle, open_bundle
+from cafcn_deploy.engine.build import REFERENCES
 from cafcn_deploy.engine.check import compare, predict
 from cafcn_deploy.engine.probe import probe_groups
 from cafcn_deploy.engine.trial import write_engine
@@ -94,8 +95,9 @@ def measure(name: str, bundle: Bundle, save: Callable[[dict[str, Any]], object])
     groups, variants = probe_groups(bundle.manifest.input_size), runtime(name).variants()
     pixels = groups[0]
     variant = max(variants, key=lambda one: (one.precision == "fp16", one.attention == "plugin"))
+    exact = next(one for one in REFERENCES if one.backend in installed())
     with tempfile.TemporaryDirectory() as scratch:
-        with opened(bundle, Variant("onnxruntime", "fp32"), Path(scratch, "reference")) as reference:
+        with opened(bundle, exact, Path(scratch, "reference")) as reference:
             expected = predict(reference, bundle.manifest, groups)
         began = time.perf_counter()
         with opened(bundle, variant, Path(scratch, "engine")) as backend:

@@ -27,7 +27,7 @@ from cafcn_deploy.types import Pixels
 
 log = logging.getLogger(__name__)
 
-_REFERENCES = (Variant("openvino", "fp32"), Variant("onnxruntime", "fp32"))
+REFERENCES = (Variant("openvino", "fp32"), Variant("onnxruntime", "fp32"))
 """Engines are compared with the first of these that runs."""
 _CLEARLY_FASTER = 0.9
 _CALIBRATION_PHOTOS = 128
@@ -112,7 +112,7 @@ class Builder:
         return self._done.get(variant) or self._attempt(variant)
 
     def _run_reference(self) -> None:
-        for variant in _REFERENCES:
+        for variant in REFERENCES:
             if self._expected is None:
                 self._done[variant] = self._attempt(variant)
         if self._expected is None:

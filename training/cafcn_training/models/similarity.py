@@ -94,7 +94,8 @@ class SimilarityNetwork(Network):
         return self.finish(self.trunk(image), self.context)
 
     def imitation_loss(self, own: Extracted, semantic: Tensor) -> Tensor:
-        return cosine_distance(own.semantic, semantic)
+        """How far a pupil's features are from its teacher's."""
+        raise NotImplementedError
 
     def anchor_loss(self, extracted: Extracted, embedding: Tensor) -> Tensor | float:
         """Keeps the embedding from collapsing onto the training classes, where there is something to hold it to."""

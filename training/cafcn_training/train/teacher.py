@@ -34,7 +34,7 @@ class Teacher:
         if self._shares_trunk and not batch.trunk:
             batch = replace(batch, trunk=self._pupil.trunk(self._pupil.normalise(batch.pixels)))
         common, salient, *taught = self._advise(batch)
-        return replace(batch, common=common, salient=salient, taught=tuple(taught) if self._imitated else ())
+        return replace(batch, common=common, salient=salient, taught=tuple(taught))
 
     def _advice(self, batch: Batch) -> Tensors:
         teacher, trunk = self._network, batch.trunk
@@ -49,10 +49,15 @@ class Teacher:
 
         chosen = as_mask(logits) * batch.present[:, None, None, None]
         salient = as_mask(encoded[1][1]).maximum(_UNREMARKABLE * batch.salient)
-        embedding, grid = encoded[1][0].mT.unflatten(2, extracted.context.shape[2:]), self._pupil.input_size // 16
-        return (
+        labels = (
             torch.where(batch.unlabelled[:, None, None, None], chosen, batch.common),
             torch.where(batch.cluttered[:, None, None, None], salient, batch.salient),
+        )
+        if not self._imitated:
+            return labels
+        embedding, grid = encoded[1][0].mT.unflatten(2, extracted.context.shape[2:]), self._pupil.input_size // 16
+        return (
+            *labels,
             fitted(extracted.semantic, grid),
             fitted(embedding, grid).flatten(2).transpose(1, 2),
             fitted(logits, 8 * grid).sigmoid(),
