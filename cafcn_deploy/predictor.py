@@ -79,7 +79,7 @@ class Predictor:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
-        self.postprocessor = Postprocessor(threshold, min_score, refine, self._quick_matcher)
+        self.postprocessor = Postprocessor(threshold, min_score, refine, self._finest_matcher)
         self._options = EngineOptions(backend, precision)
         self.engine = obtain_engine(self.bundle, self._options)
         self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
@@ -193,9 +193,16 @@ class Predictor:
     def _quick_matcher(self) -> Matcher:
         return self._load_matcher(self._quick_bundle)
 
+    def _finest_matcher(self) -> Matcher:
+        return self._load_matcher(self._finest_bundle)
+
+    @cached_property
+    def _finest_bundle(self) -> Bundle:
+        return self.bundle.matcher or self._quick_bundle
+
     @cached_property
     def _quick_bundle(self) -> Bundle:
-        """For following and second looks. A matcher on a downloaded backbone is far slower, and less steady."""
+        """For following. A matcher on a downloaded backbone is far slower, and less steady."""
         bundle = None if self.bundle.manifest.downloads else self.bundle.matcher
         if bundle is None:
             log.info("%s borrows edge's matcher for this.", self.bundle.manifest.name)

@@ -160,3 +160,10 @@ def test_a_twin_does_not_take_the_place_of_a_hidden_thing(predictor):
     results = list(predictor.stream(frames, follow=follow.BOX))
     assert all(result.box[1] > 150 for result in results if result.present)  # the twin keeps above that
     assert not results[48].present and results[-1].present
+
+
+def test_large_takes_its_second_look_with_its_own_matcher(caplog):
+    photos, truths = zip(*(scene(("cup", x, 180, 260, x // 10)) for x in (200, 280)), strict=True)
+    with caplog.at_level("INFO"), Predictor("large", precision="fp32", refine=True) as predictor:
+        assert min(overlaps(predictor.predict(photos), truths)) > 0.95
+    assert "borrows" not in caplog.text
