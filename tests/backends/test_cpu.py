@@ -50,3 +50,27 @@ def test_a_runtime_that_aborts_on_import_does_not_stop_the_other(crashing, other
         "build-engine", "--precision", "fp32", env=os.environ | {"PYTHONPATH": paths, "CAFCN_CACHE": str(tmp_path)}
     )
     assert f"Chose {other} fp32" in done.stdout and "crashed with status 134" in done.stdout
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_two_threads_may_be_the_first_to_read_openvinos_tensors():
+    """Only a process's first reading can deadlock, and not every time, so many processes try."""
+    script = """
+import os, signal, threading
+from concurrent.futures import ThreadPoolExecutor
+from cafcn_deploy.backends.cpu.openvino import openvino
+
+def read(tensor):
+    together.wait()
+    return tensor.data.size
+
+given = openvino.op.Parameter(openvino.Type.f32, openvino.Shape([3]))
+model = openvino.Core().compile_model(openvino.Model([given], [given]), "CPU")
+together, tensors = threading.Barrier(2), [model.create_infer_request().get_input_tensor() for _ in range(2)]
+for _ in range(200):
+    if not os.fork():
+        signal.alarm(20)
+        os._exit(sum(ThreadPoolExecutor(2).map(read, tensors)))
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == 6
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -49,6 +49,8 @@ def _import_without_telemetry() -> Any:
 
 openvino = _import_without_telemetry()
 _core = cache(openvino.Core)
+# The first reading of any tensor builds a table of types, and two threads that start it at once deadlock.
+_ = openvino.Tensor(openvino.Type.f32, [1]).data
 
 
 def fingerprint() -> str:
