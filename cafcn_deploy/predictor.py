@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, overload
 
@@ -13,7 +13,7 @@ import numpy as np
 from PIL.Image import Image
 
 from cafcn_deploy.backends.cpu.host import usable_cores
-from cafcn_deploy.bundle import Bundle, open_bundle
+from cafcn_deploy.bundle import open_bundle
 from cafcn_deploy.choices import BackendName, Precision
 from cafcn_deploy.engine.cache import obtain_engine
 from cafcn_deploy.engine.record import EngineOptions
@@ -79,12 +79,13 @@ class Predictor:
             raise InputError(f"threads must be at least 1, not {threads}")
         self.threads = threads or min(usable_cores(), _MOST_THREADS)
         self.capacity = bank or capacity
-        self.postprocessor = Postprocessor(threshold, min_score, refine, self._finest_matcher)
+        self.postprocessor = Postprocessor(threshold, min_score, refine, self._matcher)
         self._options = EngineOptions(backend, precision)
         self.engine = obtain_engine(self.bundle, self._options)
         self._model = Model(self.engine.load(self.bundle, self.threads), self.bundle.manifest)
         self._pool = WorkerPool(self.threads)
-        self._matchers: dict[Path, Matcher] = {}
+        self._own_matcher = self.bundle.matcher
+        self._matchers: dict[bool, Matcher] = {}  # by whether it is borrowed
         self._loading = threading.Lock()
 
     @overload
@@ -134,7 +135,8 @@ class Predictor:
         encoded = None if references is None else self.encode_references(references)
         other = FrameSearch(encoded) if encoded else RollingBank(self._model, self.capacity)
         side = self.bundle.manifest.input_size
-        session = Session(Followers(other, self._quick_matcher), side, self._pool, self.postprocessor, smooth)
+        followers = Followers(other, partial(self._matcher, quick=True))
+        session = Session(followers, side, self._pool, self.postprocessor, smooth)
         for name, mark in list_marks(follow, alone=encoded is None).items():
             session.follow(name, mark)
         return session
@@ -165,8 +167,7 @@ class Predictor:
         self._pool.check()
         if not isinstance(references, References):
             objects = list_objects(references)
-            own = self.bundle.matcher
-            matcher = self._pool.submit(self._load_matcher, own).result() if own else None
+            matcher = self._pool.submit(self._matcher).result() if self._own_matcher else None
             return encode_references(self._model, matcher, objects, self.capacity, self._pool)
         if references.pool is not self._pool:
             raise InputError("these references were encoded by another Predictor; encode them with this one")
@@ -190,33 +191,21 @@ class Predictor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _quick_matcher(self) -> Matcher:
-        return self._load_matcher(self._quick_bundle)
+    def _matcher(self, quick: bool = False) -> Matcher:
+        """Loaded on first use, since groups need none. It runs on the pool, so that `close` waits for it.
 
-    def _finest_matcher(self) -> Matcher:
-        return self._load_matcher(self._finest_bundle)
-
-    @cached_property
-    def _finest_bundle(self) -> Bundle:
-        return self.bundle.matcher or self._quick_bundle
-
-    @cached_property
-    def _quick_bundle(self) -> Bundle:
-        """For following. A matcher on a downloaded backbone is far slower, and less steady."""
-        bundle = None if self.bundle.manifest.downloads else self.bundle.matcher
-        if bundle is None:
-            log.info("%s borrows edge's matcher for this.", self.bundle.manifest.name)
-            bundle = open_bundle("edge").matcher
-        assert bundle
-        return bundle
-
-    def _load_matcher(self, bundle: Bundle) -> Matcher:
-        """On first use, since groups need none. It runs on the pool, so that `close` waits for it."""
+        Following needs a `quick` one: a matcher on a downloaded backbone is far slower, and less steady.
+        """
+        borrowed = not self._own_matcher or (quick and bool(self.bundle.manifest.downloads))
         with self._loading:
-            if bundle.folder not in self._matchers:
+            if borrowed not in self._matchers:
+                if borrowed:
+                    log.info("%s borrows edge's matcher for this.", self.bundle.manifest.name)
+                bundle = open_bundle("edge").matcher if borrowed else self._own_matcher
+                assert bundle
                 backend = obtain_engine(bundle, self._options).load(bundle, self.threads)
-                self._matchers[bundle.folder] = Matcher(backend, bundle.manifest)
-            return self._matchers[bundle.folder]
+                self._matchers[borrowed] = Matcher(backend, bundle.manifest)
+            return self._matchers[borrowed]
 
 
 def list_objects(references: OneObject | Mapping[str, OneObject]) -> dict[str | None, list[Reference]]:

@@ -167,3 +167,14 @@ def test_large_takes_its_second_look_with_its_own_matcher(caplog):
     with caplog.at_level("INFO"), Predictor("large", precision="fp32", refine=True) as predictor:
         assert min(overlaps(predictor.predict(photos), truths)) > 0.95
     assert "borrows" not in caplog.text
+
+
+def test_large_follows_with_edges_matcher_and_still_searches_with_its_own(caplog):
+    photo, _ = scene(("cup", 200, 180, 260, 20))
+    cup = Reference(photo, box=(90, 80, 220, 200))
+    with caplog.at_level("INFO"), Predictor("large", precision="fp32") as predictor:
+        (before,) = predictor.predict(photo, cup)
+        assert all(result.present for result in predictor.stream([photo] * 3, follow=cup.box))
+        (after,) = predictor.predict(photo, cup)
+    assert caplog.text.count("large borrows edge's matcher") == 1
+    assert before.present and after.score == before.score
