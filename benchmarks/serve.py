@@ -27,6 +27,7 @@ from urllib.parse import urlsplit
 
 import psutil
 from stream import CUPS, camera
+from urllib3 import encode_multipart_formdata
 
 COMMAND = [sys.executable, "-m", "cafcn_deploy"]
 PHOTOS = [("photos", path.name, path.read_bytes()) for path in sorted(CUPS.glob("*.jpg"))]
@@ -42,13 +43,8 @@ TIME_THE_DRAG = """(id) => {
 
 def form(*fields):
     """Each field is (name, text) or (name, file name, bytes)."""
-    parts = []
-    for name, value, *data in fields:
-        head = f'--cut-here\r\nContent-Disposition: form-data; name="{name}"' + (
-            f'; filename="{value}"' if data else ""
-        )
-        parts += [head.encode(), b"\r\n\r\n", data[0] if data else value.encode(), b"\r\n"]
-    return b"".join([*parts, b"--cut-here--\r\n"])
+    named = [(name, tuple(rest) if len(rest) > 1 else rest[0]) for name, *rest in fields]
+    return encode_multipart_formdata(named, "cut-here")[0]
 
 
 @contextmanager

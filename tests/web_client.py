@@ -5,6 +5,8 @@ import json
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from urllib3 import encode_multipart_formdata
+
 FORM = {"Content-Type": "multipart/form-data; boundary=cut-here"}
 
 
@@ -40,10 +42,5 @@ def call(url, path, method="GET", body=None, headers=None):
 
 def encode_form(fields):
     """Each field is (name, text) or (name, file name, bytes)."""
-    parts = []
-    for name, value, *data in fields:
-        head = f'--cut-here\r\nContent-Disposition: form-data; name="{name}"' + (
-            f'; filename="{value}"' if data else ""
-        )
-        parts += [head.encode(), b"\r\n\r\n", data[0] if data else value.encode(), b"\r\n"]
-    return b"".join([*parts, b"--cut-here--\r\n"])
+    named = [(name, tuple(rest) if len(rest) > 1 else rest[0]) for name, *rest in fields]
+    return encode_multipart_formdata(named, "cut-here")[0]
