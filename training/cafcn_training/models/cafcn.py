@@ -141,8 +141,11 @@ class Cafcn(Network):
         if self.spec.merging:
             consistent = self.conv5(self.conv4(torch.cat([merged, _as_map(y_weighted)], 1)))
             merged = torch.cat([consistent, merged], 1)
-        logits = self._predict(self.deconv8(self.deconv7(self.conv6(merged)) + pool4) + pool3)
+        logits = self.enlarge(self.conv6(merged), pool4, pool3)
         return Decoded(logits, logits.amax((1, 2, 3)), heat.reshape(-1, 1, _GRID, _GRID))
+
+    def enlarge(self, deep: Tensor, pool4: Tensor, pool3: Tensor) -> Tensor:
+        return self._predict(self.deconv8(self.deconv7(deep) + pool4) + pool3)
 
     def _weigh(self, x: Tensor, bank: Tensors, weights: Tensor) -> Tensors:
         """The picture's weighted features, the mean of its references' (for merging), and its heat map."""
