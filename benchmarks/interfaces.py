@@ -173,13 +173,19 @@ def outputs(scratch):
     folder = make_group(scratch / "photos", 500, USUAL)
     for kind in ("none", *SINKS):
         print(f"500 photos with --save {kind}: {run('--group', folder, '--save', kind)():.2f} s")
-    print(f"500 photos with --refine: {run('--group', folder, '--refine')():.2f} s")
+
+
+def refining(scratch):
+    for model, count in (("edge", 500), ("large", 50)):
+        folder = make_group(scratch / model, count, USUAL)
+        seconds = interleaved({model: run("--group", folder, "--model", model, "--refine")}, 1)[model]
+        print(f"{count} photos with --model {model} --refine: {seconds:.2f} s")
 
 
 def main(names):
     parts = {
         part.__name__: part
-        for part in (start, large_photos, large_cutouts, labels, arrays, pushed, group_sizes, outputs)
+        for part in (start, large_photos, large_cutouts, labels, arrays, pushed, group_sizes, outputs, refining)
     }
     run("--group", EXAMPLES[0].parent)()  # builds the engine
     for name in names or parts:
