@@ -1,6 +1,6 @@
 """From files to masks, the whole process, beside what a user would otherwise run. The rounds are interleaved.
 
-python benchmarks/end_to_end.py ICOSEG/images [--rounds N] [--only-edge]
+python benchmarks/end_to_end.py ICOSEG/images [--rounds N] [--no-plain-loops]
 """
 
 import argparse
@@ -80,9 +80,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("root", type=Path)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only-edge", action="store_true")
+    parser.add_argument("--no-plain-loops", action="store_true")
     options = parser.parse_args()
-    models = ("edge",) if options.only_edge else ("edge", "large")
+    models = ("edge", "large")
     count = len(find_photos(options.root))
 
     def per_photo(*words):
@@ -92,7 +92,7 @@ def main():
     for model in models:
         measures[model] = per_photo(*COMMAND, "run", "--groups", options.root, "--model", model, "--out", OUT)
     loop, edge = Path(__file__).with_name("plain_loop.py"), open_bundle("edge").folder
-    for runtime in () if options.only_edge else ("onnxruntime", "openvino"):
+    for runtime in () if options.no_plain_loops else ("onnxruntime", "openvino"):
         measures[f"edge in a plain loop, stock {runtime}"] = per_photo(
             sys.executable, loop, runtime, edge, options.root, OUT
         )
