@@ -31,7 +31,7 @@ CPU = torch.device("cpu")
 RECIPE = Recipe(
     name="cafcn-frozen",
     network=CafcnSpec(batch_norm=True, local_start=True),
-    steps=9000,
+    steps=7800,
     licence="Trained on DUTS-TR and COCO's photos, which are for research use.",
     batches=Batches(groups=8, group_size=4, grouping="lookalike", described_by="edge", clutter=0.15),
     optimiser=Optimiser(rate=1e-3, backbone_rate=0, weight_decay=0.05, clip=1),
