@@ -17,7 +17,7 @@ from timing import COMMAND, OUT, interleaved, process
 
 from cafcn_deploy.backends.cpu.host import processor_name, usable_cores
 from cafcn_deploy.backends.cpu.openvino import openvino
-from cafcn_deploy.bundle import open_bundle
+from cafcn_deploy.bundle import SHIPPED, open_bundle
 from cafcn_deploy.engine.probe import probe_pixels
 from cafcn_deploy.graphs.int8 import Range, to_int8
 from cafcn_deploy.graphs.loading import HEAVY_GRAPHS, inline_attention, load_graphs, tensor_types
@@ -82,14 +82,13 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--no-plain-loops", action="store_true")
     options = parser.parse_args()
-    models = ("edge", "large")
     count = len(find_photos(options.root))
 
     def per_photo(*words):
         return lambda: process(*words).seconds / count
 
     measures = {PAPER: paper_network()}
-    for model in models:
+    for model in SHIPPED:
         measures[model] = per_photo(*COMMAND, "run", "--groups", options.root, "--model", model, "--out", OUT)
     loop, edge = Path(__file__).with_name("plain_loop.py"), open_bundle("edge").folder
     for runtime in () if options.no_plain_loops else ("onnxruntime", "openvino"):
@@ -103,7 +102,7 @@ def main():
         print(f"{name:50}{1000 * seconds:8.2f} ms a photo{medians[PAPER] / seconds:7.1f}× the paper's")
     limit = arithmetic_limit()
     print(f"The arithmetic limit is {limit / 1e9:.0f} G multiply-adds a second in INT8.")
-    for model in models:
+    for model in SHIPPED:
         graphs = load_graphs(open_bundle(model))
         work = sum(multiply_adds(graphs[name]) for name in HEAVY_GRAPHS)
         print(f"{model}: {work / 1e9:.2f} G a photo; the whole process is at {work / limit / medians[model]:.0%} of it")

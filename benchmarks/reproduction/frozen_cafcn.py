@@ -20,7 +20,7 @@ from cafcn_deploy.datasets import open_dataset
 from cafcn_deploy.files import cache_folder
 from cafcn_training import runs
 from cafcn_training.data.labelling import Labeller
-from cafcn_training.models.cafcn import Cafcn, weighted_entropy
+from cafcn_training.models.cafcn import Cafcn, deconvolve, weighted_entropy
 from cafcn_training.precision import mixed
 from cafcn_training.recipe import Batches, CafcnSpec, Optimiser, Recipe
 from cafcn_training.train.group_lessons import GroupLessons
@@ -70,13 +70,6 @@ class QuickCafcn(Cafcn):
         for layer in (self.conv1[0], self.conv4[0]):
             layer.weight, layer.padding = nn.Parameter(F.pad(layer.weight, [3] * 4)), (3, 3)
         self.exact = True
-
-
-def deconvolve(x, kernel, stride, padding):
-    """To one channel, as a matrix product."""
-    side = kernel.shape[-1]
-    patches = F.linear(x.flatten(2).mT, kernel.flatten(1).T).mT.float()
-    return F.fold(patches, (x.shape[-1] - 1) * stride + side - 2 * padding, side, stride=stride, padding=padding)
 
 
 def other_members(rng, groups, size):

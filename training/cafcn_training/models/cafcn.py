@@ -46,6 +46,13 @@ def _as_map(tokens: Tensor) -> Tensor:
     return tokens.transpose(1, 2).unflatten(2, (_GRID, _GRID))
 
 
+def deconvolve(x: Tensor, kernel: Tensor, stride: int, padding: int) -> Tensor:
+    """To one channel, as a matrix product, since a layer with a single channel cannot use a GPU's tensor cores."""
+    side = kernel.shape[-1]
+    patches = F.linear(_as_tokens(x), kernel.flatten(1).T).transpose(1, 2).float()
+    return F.fold(patches, (x.shape[-1] - 1) * stride + side - 2 * padding, side, stride=stride, padding=padding)
+
+
 def _mean_over_references(tokens: Tensor, weights: Tensor) -> Tensor:
     """[B or 1, R, P, c] to [B, P, c]."""
     shares = weights / weights.sum(1, keepdim=True)
@@ -163,12 +170,8 @@ class Cafcn(Network):
     def _predict(self, x: Tensor) -> Tensor:
         if not self.training:
             return self.classify(self.deconv9(x))
-        # The same sums as one matrix product, since layers with a single channel cannot use a GPU's tensor cores.
-        patches = F.linear(_as_tokens(x), self.deconv9.weight.flatten(1).T).transpose(1, 2).float()
-        enlarged = F.fold(patches, self.input_size, kernel_size=16, stride=8, padding=4)
-        return (enlarged + self.get_parameter("deconv9.bias")) * self.classify.weight + self.get_parameter(
-            "classify.bias"
-        )
+        enlarged = deconvolve(x, self.deconv9.weight, stride=8, padding=4) + self.get_parameter("deconv9.bias")
+        return enlarged * self.classify.weight + self.get_parameter("classify.bias")
 
     def loss(self, batch: Batch) -> Tensor:
         encoded = self.project(batch.trunk) if batch.trunk else None
